@@ -1,0 +1,103 @@
+"""From an image file to the picture that a viewer shows, at the size that the models take."""
+
+import io
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from ntjax.data.dataset import Batch, Shape
+
+MAX_PIXELS = 80_000_000
+_CROP_FRACTION = 0.875
+_SMALLEST_CROPPED_SIDE = 128
+
+
+def open_picture(file: Path | bytes) -> Image.Image:
+    """Read the header. Only raster formats are tried, whatever the suffix: Pillow would hand EPS to Ghostscript."""
+    if isinstance(file, Path) and not file.is_file():
+        raise OSError("a broken link, or not a regular file")
+    Image.init()
+    formats = [f for f in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000") if f in Image.OPEN]
+    return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=formats)
+
+
+def decode(file: Path | bytes, shape: Shape) -> np.ndarray:
+    with open_picture(file) as image:
+        _check_pixels(*image.size)
+        ImageOps.exif_transpose(image, in_place=True)
+        picture = _fit(_as_shown(image), *shape[:2])
+        return np.asarray(picture.convert("L") if shape[2] == 1 else picture).reshape(shape)
+
+
+def decode_batch(
+    files: Sequence[Path | bytes], shape: Shape, labels: np.ndarray, indices: np.ndarray, sources: list, names: list
+) -> Batch:
+    """Decode in threads, and set aside what cannot be read."""
+    images = np.empty((len(files), *shape), np.uint8)
+
+    def fault(row: int) -> str:
+        try:
+            images[row] = decode(files[row], shape)
+        except UnidentifiedImageError:
+            return "not an image in a supported format"
+        except Image.DecompressionBombError:
+            return f"over the limit of {MAX_PIXELS:,} pixels"
+        except Exception as error:  # Pillow's decoders raise many types on damaged files
+            return getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return ""
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        faults = list(pool.map(fault, range(len(files))))
+    kept = [row for row, reason in enumerate(faults) if not reason]
+    skipped = [(source, reason) for source, reason in zip(sources, faults, strict=True) if reason]
+    return Batch(
+        images[kept], labels[kept], indices[kept], [sources[row] for row in kept], [names[row] for row in kept], skipped
+    )
+
+
+def _check_pixels(width: int, height: int, when: str = "") -> None:
+    if width * height > MAX_PIXELS:
+        raise ValueError(f"{width}x{height}{when} is over the limit of {MAX_PIXELS:,} pixels")
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    """8-bit sRGB on a white background."""
+    profile, alpha = image.info.get("icc_profile"), None
+    if image.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip to white
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        if "transparency" in image.info:
+            alpha = Image.fromarray(values != image.info["transparency"])
+        scale = 255 if image.mode == "F" else 1 / 257
+        image = Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
+    elif image.has_transparency_data:
+        grey, image = image.mode in ("L", "LA"), image.convert("RGBA")
+        alpha, image = image.getchannel("A"), image.convert("L" if grey else "RGB")
+    image = _to_srgb(image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB"), profile)
+    return image if alpha is None else Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    try:
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile)) if profile else None
+        if source and not ImageCms.getProfileDescription(source).startswith("sRGB"):
+            image = ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+    except (OSError, ImageCms.PyCMSError):
+        pass  # viewers, too, ignore a profile that is damaged or for another colour space
+    return image.convert("RGB")
+
+
+def _fit(image: Image.Image, height: int, width: int) -> Image.Image:
+    """torchvision's `Resize` and `CenterCrop`, with their rounding."""
+    if image.size == (width, height):
+        return image
+    side = max(height, width)
+    short = int(side / _CROP_FRACTION) if side >= _SMALLEST_CROPPED_SIDE else side
+    long = int(short * max(image.size) / min(image.size))
+    size = (short, long) if image.width <= image.height else (long, short)
+    _check_pixels(*size, " after resizing")
+    left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
+    return image.resize(size, Image.Resampling.BILINEAR).crop((left, top, left + width, top + height))
