@@ -12,6 +12,7 @@ from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 from ntjax.data.dataset import Batch, Shape
 
 MAX_PIXELS = 80_000_000
+_FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000"]
 _CROP_FRACTION = 0.875
 _SMALLEST_CROPPED_SIDE = 128
 
@@ -21,7 +22,7 @@ def open_picture(file: Path | bytes) -> Image.Image:
     if isinstance(file, Path) and not file.is_file():
         raise OSError("a broken link, or not a regular file")
     Image.init()
-    formats = [f for f in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000") if f in Image.OPEN]
+    formats = [name for name in _FORMATS if name in Image.OPEN]
     return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=formats)
 
 

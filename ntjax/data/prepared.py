@@ -47,10 +47,10 @@ class Prepared:
         self.builder = self.tfds.builder_from_directory(folder)
         info = self.builder.info
         features = info.features
-        keys = info.supervised_keys or ()
-        self.image, self.label = (
-            keys if len(keys) == 2 and all(isinstance(k, str) for k in keys) else ("image", "label")
-        )
+        keys: Any = info.supervised_keys or ()
+        plain = len(keys) == 2 and all(isinstance(key, str) for key in keys)
+        self.image: str = keys[0] if plain else "image"
+        self.label: str = keys[1] if plain else "label"
         require(
             self.image in features and isinstance(features[self.image], self.tfds.features.Image),
             f"The TFDS set {info.name!r} has no image feature. Set data.name to an image classification set.",
