@@ -1,0 +1,1 @@
+"""The zoo, weight import, and adapters for users' own models."""

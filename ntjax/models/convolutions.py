@@ -1,0 +1,161 @@
+"""Ways to compute one convolution, each the fastest for some shapes.
+
+Each way has two halves. `lay_out` rearranges an HWIO kernel, once for a frozen network. `run` applies the result.
+All pad as PyTorch does, and all are built from linear JAX operations, so every kind of derivative works.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+Grid = list[list[jax.Array]]
+
+
+class Convolution(NamedTuple):
+    lay_out: Callable[[jax.Array], Any]
+    run: Callable[[jax.Array, Any], jax.Array]
+
+
+def matmul(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    return (x.reshape(-1, x.shape[-1]) @ matrix).reshape(*x.shape[:-1], -1)
+
+
+def to_blocks(x: jax.Array) -> jax.Array:
+    """View (N, H, W, C) as 2x2 blocks: (N, H/2, 2, W/2, 2, C)."""
+    n, height, width, channels = x.shape
+    return x.reshape(n, height // 2, 2, width // 2, 2, channels)
+
+
+def _convolve(x: jax.Array, kernel: jax.Array, stride: int, padding: tuple[int, int]) -> jax.Array:
+    return lax.conv_general_dilated(x, kernel, (stride, stride), [padding] * 2, None, None, ("NHWC", "HWIO", "NHWC"))
+
+
+def direct(size: int, stride: int) -> Convolution:
+    return Convolution(lambda kernel: kernel, lambda x, kernel: _convolve(x, kernel, stride, (size // 2, size // 2)))
+
+
+def pointwise(stride: int) -> Convolution:
+    """A 1x1 convolution is a matrix product."""
+    return Convolution(
+        lambda kernel: kernel[0, 0], lambda x, matrix: matmul(x if stride == 1 else to_blocks(x)[:, :, 0, :, 0], matrix)
+    )
+
+
+def whole_map(side: int) -> Convolution:
+    """On a map of up to 2x2, every output of a 3x3 convolution sees every input: one dense product."""
+
+    def lay_out(kernel: jax.Array) -> jax.Array:
+        rows, columns = np.divmod(np.arange(side * side), side)
+        taps = kernel[rows[:, None] - rows + 1, columns[:, None] - columns + 1]
+        return taps.transpose(0, 2, 1, 3).reshape(side * side * kernel.shape[2], -1)
+
+    return Convolution(lay_out, lambda x, matrix: matmul(x.reshape(len(x), -1), matrix).reshape(*x.shape[:3], -1))
+
+
+def over_blocks(size: int, multiple: int) -> Convolution:
+    """A stride-2 convolution as a stride-1 one over 2x2 blocks, with channels padded to a `multiple`."""
+    half = (size + 1) // 2
+
+    def stack(x: jax.Array) -> jax.Array:
+        x = to_blocks(x).transpose(0, 1, 3, 2, 4, 5).reshape(len(x), x.shape[1] // 2, x.shape[2] // 2, -1)
+        return jnp.pad(x, ((0, 0), (0, 0), (0, 0), (0, -x.shape[-1] % multiple)))
+
+    def lay_out(kernel: jax.Array) -> jax.Array:
+        even = jnp.pad(kernel, ((1, 0), (1, 0), (0, 0), (0, 0)))
+        return stack(even.transpose(3, 0, 1, 2)).transpose(1, 2, 3, 0)
+
+    return Convolution(lay_out, lambda x, kernel: _convolve(stack(x), kernel, 1, (half // 2, half // 2 - 1)))
+
+
+def _tiles(x: jax.Array) -> Grid:
+    """The 4x4 neighbourhood of every 2x2 block, as a grid of 16 half-sized maps."""
+    _, height, width, _ = x.shape
+    rows, columns = (height + 1) // 2, (width + 1) // 2
+    blocks = to_blocks(jnp.pad(x, ((0, 0), (1, 1 + height % 2), (1, 1 + width % 2), (0, 0))))
+    return [
+        [blocks[:, i // 2 : i // 2 + rows, i % 2, j // 2 : j // 2 + columns, j % 2] for j in range(4)] for i in range(4)
+    ]
+
+
+def _taps(kernel: jax.Array) -> Grid:
+    return [list(row) for row in kernel]
+
+
+def _tap_by_tap(x: jax.Array, taps: Grid) -> jax.Array:
+    tiles = _tiles(x)
+    return functools.reduce(jnp.add, (matmul(tiles[i][j], taps[i][j]) for i in range(3) for j in range(3)))
+
+
+# A 3x3 stride-2 convolution as nine matrix products, whose backward pass multiplies no inserted zeros.
+tap_by_tap = Convolution(_taps, _tap_by_tap)
+
+
+def _on_both_axes(transform: Callable[..., list[jax.Array]], grid: Grid) -> Grid:
+    for _ in range(2):
+        grid = [transform(*column) for column in zip(*grid, strict=True)]
+    return grid
+
+
+def _winograd_kernel(kernel: jax.Array) -> Grid:
+    return _on_both_axes(lambda a, b, c: [a, (a + b + c) / 2, (a - b + c) / 2, c], _taps(kernel))
+
+
+@jax.jit
+def _winograd_run(x: jax.Array, matrices: Grid) -> jax.Array:
+    n, height, width, _ = x.shape
+    tiles = _on_both_axes(lambda a, b, c, d: [a - c, b + c, c - b, b - d], _tiles(x))
+    out = _on_both_axes(lambda a, b, c, d: [a + b + c, b - c - d], jax.tree.map(matmul, tiles, matrices))
+    out = jnp.stack([jnp.stack(row, 3) for row in out], 2)
+    return out.reshape(n, 2 * out.shape[1], 2 * out.shape[3], -1)[:, :height, :width]
+
+
+@jax.custom_jvp
+def _winograd(x: jax.Array, matrices: Grid) -> jax.Array:
+    return _winograd_run(x, matrices)
+
+
+def _winograd_tangent(tangent: jax.Array, out: jax.Array, _: jax.Array, matrices: Grid) -> jax.Array:
+    # The backward pass is the same algorithm with the kernel turned round, at twice the speed of what JAX would
+    # derive. Stating the tangent as its transpose gives reverse mode exactly that, and keeps forward mode.
+    turned = [[matrices[i][j].T for j in (3, 1, 2, 0)] for i in (3, 1, 2, 0)]
+    return jax.linear_transpose(lambda y: _winograd_run(y, turned), out)(tangent)[0]
+
+
+def _winograd_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
+    (x, matrices), (dx, dmatrices) = primals, tangents
+    out = _winograd(x, matrices)
+    parts = [] if isinstance(dx, SymbolicZero) else [_winograd_tangent(dx, out, x, matrices)]
+    if not isinstance(dmatrices[0][0], SymbolicZero):
+        parts.append(_winograd_run(x, dmatrices))
+    return out, sum(parts[1:], parts[0])
+
+
+_winograd.defjvp(_winograd_jvp, symbolic_zeros=True)
+
+# Winograd's F(2x2, 3x3): 16 products for each 2x2 block of outputs, where the direct way takes 36.
+winograd = Convolution(_winograd_kernel, _winograd)
+
+
+def fastest(shape: tuple[int, ...], features: int, size: int, stride: int, backend: str) -> Convolution:
+    """Choose the way to convolve an input of this NHWC shape."""
+    _, height, width, channels = shape
+    on_cpu = backend == "cpu"
+    if stride == 2 and (height % 2 or width % 2):
+        return direct(size, stride)
+    if size == 1:
+        return pointwise(stride)
+    if size == 7:
+        return over_blocks(size, 1 if on_cpu else 16)
+    if stride == 2:
+        return tap_by_tap if on_cpu else direct(size, stride)
+    if height == width <= 2:
+        return whole_map(height)
+    if on_cpu and min(channels, features) >= 64 and height <= 28:
+        return winograd
+    return direct(size, stride)

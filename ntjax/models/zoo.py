@@ -1,0 +1,112 @@
+"""The architectures by name, and the step from their variables to a `Classifier`."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ntjax.classifier import Classifier
+from ntjax.errors import choose
+from ntjax.models.densenet import DenseNet
+from ntjax.models.layers import Network
+from ntjax.models.resnet import ResNet
+from ntjax.models.vgg import VGG
+
+Variables = dict[str, Any]
+
+_VGG_STAGES = {11: (1, 1, 2, 2, 2), 16: (2, 2, 3, 3, 3), 19: (2, 2, 4, 4, 4)}
+ARCHITECTURES: dict[str, Network] = {
+    "resnet18": ResNet((2, 2, 2, 2)),
+    "resnet34": ResNet((3, 4, 6, 3)),
+    "resnet50": ResNet((3, 4, 6, 3), bottleneck=True),
+    **{f"vgg{depth}": VGG(stages) for depth, stages in _VGG_STAGES.items()},
+    **{f"vgg{depth}_bn": VGG(stages, batch_norm=True) for depth, stages in _VGG_STAGES.items()},
+    "densenet121": DenseNet((6, 12, 24, 16)),
+    # Narrow networks train on a CPU in minutes.
+    "resnet10_narrow": ResNet((1, 1, 1, 1), width=16),
+    "resnet14_narrow": ResNet((1, 2, 2, 1), width=16),
+    "resnet18_narrow": ResNet((2, 2, 2, 2), width=16),
+    "vgg6_narrow": VGG((1, 1, 1, 1, 1), batch_norm=True, width=16),
+    "vgg9_narrow": VGG((1, 2, 2, 2, 1), batch_norm=True, width=16),
+    "vgg11_narrow": VGG(_VGG_STAGES[11], batch_norm=True, width=16),
+    "densenet21_narrow": DenseNet((1, 2, 3, 2), width=32),
+}
+
+CIFAR_NORMALISATION = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
+IMAGENET_NORMALISATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+PRECISIONS = ("auto", "float32", "bfloat16")
+
+
+def compute_dtype(precision: str) -> jnp.dtype:
+    if choose("precision", precision, PRECISIONS) == "auto":
+        precision = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    return jnp.dtype(precision)
+
+
+def resize(images: jax.Array, size: int | None) -> jax.Array:
+    """Bring a batch to a model's own input size."""
+    if size is None or images.shape[1:3] == (size, size):
+        return images
+    return jax.image.resize(images, (len(images), size, size, images.shape[3]), "bilinear")
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """A zoo network with its input size and classes. The `small` form has CIFAR-10's stem and normalisation."""
+
+    name: str
+    size: int = 32
+    num_classes: int = 10
+    small: bool = True
+
+    def __post_init__(self) -> None:
+        choose("model", self.name, ARCHITECTURES)
+
+    def network(self, backend: str | None = None, train: bool = False) -> Network:
+        base = ARCHITECTURES[self.name]
+        return base.clone(num_classes=self.num_classes, small=self.small, backend=backend, train=train)
+
+    def normalise(self, images: jax.Array, dtype: jnp.dtype) -> jax.Array:
+        mean, std = np.float32(CIFAR_NORMALISATION if self.small else IMAGENET_NORMALISATION)
+        return ((resize(images, self.size) - mean) / std).astype(dtype)
+
+    def blank(self) -> jax.Array:
+        return jnp.zeros((1, self.size, self.size, 3))
+
+    def init(self, key: jax.Array) -> Variables:
+        """Untrained `params` and `batch_stats`."""
+        return dict(self.network().init(key, self.blank(), mutable=["params", "batch_stats"]))
+
+    def shapes(self) -> Variables:
+        return jax.eval_shape(self.init, jax.random.key(0))
+
+    def classifier(self, variables: Variables, precision: str = "auto", backend: str | None = "auto") -> Classifier:
+        """Freeze the network: fold its batch norm and lay out its kernels, for `backend` or for none."""
+        backend = jax.default_backend() if backend == "auto" else backend
+        weights = _freeze(self, backend, variables)
+        dtype = compute_dtype(precision)
+        fast = None if dtype == jnp.float32 else jax.tree.map(lambda w: w.astype(dtype), weights)
+        return Classifier(_Frozen(self, backend), weights, True, _Frozen(self, backend, stage=1), fast)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _freeze(architecture: Architecture, backend: str | None, variables: Variables) -> Variables:
+    return architecture.network(backend).apply(variables, architecture.blank(), mutable="frozen")[1]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Frozen:
+    """A frozen network's function. Equal architectures compare equal, so they share compiled code."""
+
+    architecture: Architecture
+    backend: str | None
+    stage: int | None = None
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def __call__(self, weights: Variables, images: jax.Array) -> jax.Array:
+        x = self.architecture.normalise(images, jax.tree.leaves(weights)[0].dtype)
+        logits, kept = self.architecture.network(self.backend).apply(weights, x, mutable="intermediates")
+        return logits if self.stage is None else kept["intermediates"]["stages"][self.stage]

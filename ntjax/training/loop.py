@@ -1,0 +1,104 @@
+"""The one training loop: any loss, on all devices, with checkpoints that resume exactly."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import struct
+from flax.training import train_state
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from tqdm.auto import tqdm
+
+from ntjax import runtime
+from ntjax.data import Dataset, training_batches
+from ntjax.errors import require
+from ntjax.training import checkpoints
+
+_STEPS_BETWEEN_CHECKPOINTS = 200
+
+
+class TrainState(train_state.TrainState):
+    """Its `apply_fn` is the loss: `(variables, context, images, labels, key) -> (loss, batch_stats)`."""
+
+    batch_stats: Any
+    loss: jax.Array  # A running mean.
+    context: Any = struct.field(default=None)  # Arrays that the loss reads and training leaves alone.
+
+    def variables(self) -> dict[str, Any]:
+        return {"params": self.params, "batch_stats": self.batch_stats}
+
+    def saved(self) -> dict[str, Any]:
+        return {**self.variables(), "opt_state": self.opt_state, "step": self.step, "loss": self.loss}
+
+
+def create_state(
+    loss: Callable[..., Any], variables: dict[str, Any], optimiser: optax.GradientTransformation, context: Any = None
+) -> TrainState:
+    params, stats = variables["params"], variables.get("batch_stats", {})
+    return TrainState(np.int32(0), loss, params, optimiser, optimiser.init(params), stats, np.float32(0), context)
+
+
+def batch_sharding() -> NamedSharding:
+    return NamedSharding(Mesh(jax.devices(), ("batch",)), PartitionSpec("batch"))
+
+
+def place(tree: Any, sharding: NamedSharding | None = None) -> Any:
+    """Copy this process's arrays to the devices of all processes, whole on each by default."""
+    sharding = sharding or batch_sharding().update(spec=PartitionSpec())
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, np.array(x)), tree)
+
+
+@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+def train_step(state: TrainState, batches: list[Any], seed: int, split: NamedSharding) -> TrainState:
+    """One update on the concatenated batches of uint8 images and labels."""
+    images, labels = jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), *batches)
+    images = jax.lax.with_sharding_constraint(images, split)
+    key = jax.random.fold_in(jax.random.key(seed), state.step)
+
+    def loss(params: Any) -> Any:
+        return state.apply_fn({**state.variables(), "params": params}, state.context, images / 255, labels, key)
+
+    (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(state.params)
+    mean = state.loss + (value - state.loss) / jax.numpy.minimum(state.step + 1, 50)
+    return state.apply_gradients(grads=grads, batch_stats=stats, loss=mean)
+
+
+def fit(
+    state: TrainState,
+    datasets: list[Dataset],
+    batch_size: int,
+    steps: int,
+    seed: int,
+    title: str,
+    folder: Path | None = None,
+    manifest: dict[str, Any] | None = None,
+) -> TrainState:
+    """Train for `steps` on batches drawn equally from each data set, going on from `folder`'s checkpoint if any."""
+    runtime.prepare()
+    share = max(batch_size // len(datasets), 1)
+    # A batch that does not divide evenly is read whole by every process, and divided inside the step.
+    even = share % jax.device_count() == 0
+    shard = (jax.process_index(), jax.process_count()) if even else (0, 1)
+    state, start = place(state), 0
+    opened = checkpoints.writing(folder, {**(manifest or {}), "steps": steps}) if folder else contextlib.nullcontext()
+    with opened as saved:
+        if saved and (start := saved.latest_step() or 0):
+            state = state.replace(**saved.restore(state.saved()))
+        streams = [training_batches(data, share, seed + i, start, shard) for i, data in enumerate(datasets)]
+        with tqdm(desc=title, initial=start, total=steps, unit="step", disable=None) as bar:
+            for step in range(start + 1, steps + 1):
+                batches = place([next(stream) for stream in streams], batch_sharding() if even else None)
+                state = train_step(state, batches, seed, batch_sharding())
+                bar.update()
+                if step % 20 == 0 or step == steps:
+                    loss = float(state.loss)
+                    require(np.isfinite(loss), f"{title} diverged by step {step}. Lower the learning_rate.")
+                    bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+                if saved and (step % _STEPS_BETWEEN_CHECKPOINTS == 0 or step == steps):
+                    saved.save(step, state.saved())
+    return jax.device_get(state)
