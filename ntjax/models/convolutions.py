@@ -156,6 +156,6 @@ def fastest(shape: tuple[int, ...], features: int, size: int, stride: int, backe
         return tap_by_tap if on_cpu else direct(size, stride)
     if height == width <= 2:
         return whole_map(height)
-    if on_cpu and min(channels, features) >= 64 and height <= 28:
+    if on_cpu and min(channels, features) >= 128 and height <= 28:
         return winograd
     return direct(size, stride)

@@ -171,7 +171,9 @@ def translate(model: Any, batch: int) -> tuple[Apply, dict[str, jax.Array]]:
         out = OPERATORS[node.op_type](*(values[name] for name in node.input), **attributes)
         values.update(zip(node.output, out if isinstance(out, tuple) else (out,), strict=False))
 
-    constants: dict[str, Any] = {"": None} | {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    constants: dict[str, Any] = {"": None} | {
+        tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer
+    }
     (source,), nodes = (value.name for value in graph.input if value.name not in constants), []
     for node in graph.node:
         if all(name in constants for name in node.input):

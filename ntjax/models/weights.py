@@ -105,7 +105,9 @@ def from_state_dict(architecture: Architecture, tensors: StateDict) -> Variables
         value = tensors[name].astype(np.float32, copy=False)
         value = value.transpose(2, 3, 1, 0) if len(shape) == value.ndim == 4 else value
         value = value.reshape(len(value), -1).T if len(shape) == 2 else value
-        require(value.shape == shape, f"{name} has shape {tensors[name].shape}, which does not fit {architecture.name}.")
+        require(
+            value.shape == shape, f"{name} has shape {tensors[name].shape}, which does not fit {architecture.name}."
+        )
         return value
 
     return traverse_util.unflatten_dict({path: convert(path) for path in shapes})

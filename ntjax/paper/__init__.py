@@ -1,0 +1,1 @@
+"""Every table and figure of *Generating Adversarial Examples with Controllable Non-Transferability*."""

@@ -24,7 +24,10 @@ def count_classes(data: Dataset) -> int:
 
 def architecture_for(name: str, data: Dataset) -> Architecture:
     side = data.shape[0]
-    require(data.shape == (side, side, 3) and side >= 32, f"The zoo takes square colour images of 32 px or more, not {data.shape}.")
+    require(
+        data.shape == (side, side, 3) and side >= 32,
+        f"The zoo takes square colour images of 32 px or more, not {data.shape}.",
+    )
     return Architecture(name, side, count_classes(data), small=side < 64)
 
 

@@ -68,4 +68,6 @@ def read(folder: Path, like: Any) -> Any:
     require(is_finished(folder), f"The training in {folder} is unfinished. Run its command again to finish it.")
     placement = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     with contextlib.closing(Checkpoints(folder, read_only=True)) as checkpoints:
-        return checkpoints.restore(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement), like))
+        return checkpoints.restore(
+            jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement), like)
+        )

@@ -28,10 +28,18 @@ class Recipe:
     """SGD with Nesterov momentum, whose rate rises for a fifth of the steps and then falls to zero.
 
     Attributes:
+        epochs: Passes over the images.
+        batch_size: Images in a step, over all devices.
+        learning_rate: The peak rate.
+        weight_decay: The L2 penalty.
+        augment: Shift, mirror and cut out at random.
         cutout: The side of the square that augmentation hides, as a share of the image's.
-        adversarial: `online` replaces half of each batch by PGD examples of the current weights. `fixed` draws
-            that half from one set of BIM examples of the starting weights, as the paper does.
+        adversarial: none; online, where half of each batch is PGD examples of the current weights; or fixed, where
+            that half is drawn from one set of BIM examples of the starting weights, as in the paper.
+        eps: The budget of those examples.
+        attack_steps: Their steps.
         reset_logits: Start from the given weights but a new last layer: the paper's shadow recipe.
+        precision: auto (bfloat16 on an accelerator, with float32 weights), float32 or bfloat16.
     """
 
     epochs: int = 50
@@ -52,7 +60,9 @@ class Recipe:
         for name in ("epochs", "batch_size", "learning_rate", "attack_steps"):
             require(0 < getattr(self, name) < np.inf, f"{name} is {getattr(self, name)}. It must be above 0.")
         for name in ("weight_decay", "cutout", "eps"):
-            require(0 <= getattr(self, name) <= 1, f"{name} is {getattr(self, name)}. It must be from 0 to 1.")
+            require(0 <= getattr(self, name) < 1, f"{name} is {getattr(self, name)}. Give a fraction, such as 8/255.")
+        unused = self.adversarial == "none" and (self.eps, self.attack_steps) != (Recipe.eps, Recipe.attack_steps)
+        require(not unused, "eps and attack_steps apply only if adversarial is online or fixed.")
 
     def steps(self, images: int) -> int:
         return max(self.epochs * images // self.batch_size, 1)
@@ -86,7 +96,9 @@ class _Loss:
 
     def attack(self, variables: Variables, images: jax.Array, labels: jax.Array, key: jax.Array) -> jax.Array:
         bim = self.recipe.attack()
-        objective = reversed_ensemble([self.architecture.classifier(variables, self.recipe.precision)], (), cross_entropy)
+        objective = reversed_ensemble(
+            [self.architecture.classifier(variables, self.recipe.precision)], (), cross_entropy
+        )
         step = jax.vmap(lambda state, label: bim.step(objective.direction(label), state)[0])
         states = jax.vmap(bim.init)(images, jax.random.split(key, len(images)))
         unroll = jax.default_backend() == "cpu"  # XLA's CPU loops run a network several times slower.
@@ -104,7 +116,9 @@ def _optimiser(learning_rate: float, weight_decay: float, steps: int) -> optax.G
 def initial_state(architecture: Architecture, recipe: Recipe, steps: int, start: Variables | None) -> loop.TrainState:
     variables = jax.jit(architecture.init)(jax.random.key(recipe.seed))
     if start is not None:
-        head = {name: variables["params"][name] for name in ("fc", "classifier", "classifier.6") if name in start["params"]}
+        head = {
+            name: variables["params"][name] for name in ("fc", "classifier", "classifier.6") if name in start["params"]
+        }
         variables = {**start, "params": start["params"] | (head if recipe.reset_logits else {})}
     loss = _Loss(architecture, dataclasses.replace(recipe, seed=0))
     return loop.create_state(loss, variables, _optimiser(recipe.learning_rate, recipe.weight_decay, steps))
@@ -134,7 +148,11 @@ def describe(architecture: Architecture, data: Dataset, recipe: Recipe, start: V
 
 
 def train(
-    architecture: Architecture, data: Dataset, recipe: Recipe, folder: Path | None = None, start: Variables | None = None
+    architecture: Architecture,
+    data: Dataset,
+    recipe: Recipe,
+    folder: Path | None = None,
+    start: Variables | None = None,
 ) -> Variables:
     """Train from scratch or from `start`. With a `folder`, keep checkpoints there and go on from the last."""
     runtime.prepare()

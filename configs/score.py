@@ -1,0 +1,15 @@
+"""Score saved images against other models, without attacking.
+
+    python main.py --config=configs/score.py:cifar10 --config.data.path=runs/a/images --config.monitored=new.onnx
+
+It costs one forward pass for each image and model.
+"""
+
+from ml_collections import ConfigDict
+
+from ntjax.cli import keys
+
+
+def get_config(preset: str = "demo") -> ConfigDict:
+    models = ",".join(keys.model_for(preset, name) for name in ("resnet50", "vgg16_bn", "densenet121"))
+    return keys.base_config(preset, "score", monitored=models, batch_size=0, **keys.loading())

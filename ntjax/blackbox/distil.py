@@ -1,0 +1,74 @@
+"""Stand-ins: copies of the assist model, each fitted to one remote model's answers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from ntjax import search
+from ntjax.attacks import cross_entropy
+from ntjax.blackbox.setup import Answered, Setup, join
+from ntjax.classifier import Classifier
+from ntjax.data import from_arrays
+from ntjax.errors import require
+from ntjax.training import loop
+
+ROUNDS, EPOCHS, BATCH_SIZE, LEARNING_RATE = 4, 2, 64, 2e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class _Imitation:
+    """The loss. The "labels" of its batches are rows of the table of answers."""
+
+    model: Classifier  # Without weights.
+    dtype: Any
+
+    def __call__(self, variables: Any, context: Any, images: jax.Array, rows: jax.Array, _: jax.Array) -> Any:
+        units, answers = context
+        weights = jax.tree.map(lambda w, unit: (w * unit).astype(self.dtype), variables["params"], units)
+        logits, wanted = self.model.with_weights(weights)(images), answers[rows]
+        if wanted.ndim == 1:
+            return jax.vmap(cross_entropy)(logits, wanted).mean(), {}
+        error = logits - wanted
+        return optax.huber_loss(error - error.mean(1, keepdims=True)).mean(), {}
+
+
+@functools.cache
+def _optimiser(steps: int) -> optax.GradientTransformation:
+    return optax.adam(optax.warmup_cosine_decay_schedule(0, LEARNING_RATE, steps // 10, steps + 1), b2=0.99)
+
+
+def _fit(model: Classifier, dtype: Any, setup: Setup, name: str, pixels: np.ndarray, answers: np.ndarray) -> Classifier:
+    # Each tensor is trained in units of its own size, so that one rate suits any network, batch norm folded or not.
+    weights = jax.device_get(model.weights)
+    units = jax.tree.map(lambda w: np.float32(np.sqrt(np.mean(w * w)) + 1e-6), weights)
+    params = jax.tree.map(np.divide, weights, units)
+    steps = max(EPOCHS * len(pixels) // BATCH_SIZE, 1)
+    loss = _Imitation(model.with_weights(None), dtype)
+    state = loop.create_state(loss, {"params": params}, _optimiser(steps), (units, answers))
+    data = from_arrays(pixels, np.arange(len(pixels)))
+    state = loop.fit(state, [data], BATCH_SIZE, steps, setup.seed, f"Fitting {name}", setup.subfolder(name))
+    return model.with_weights(jax.device_put(jax.tree.map(np.multiply, state.params, units)))
+
+
+def stand_ins(
+    assist: Classifier, setup: Setup, propose: Callable[[Sequence[Classifier], search.Task], np.ndarray]
+) -> Sequence[Classifier]:
+    """Fit in rounds, each of which queries what the last round's stand-ins propose."""
+    require(jax.tree.leaves(assist.weights), "setup_queries fits the assist model's JAX weights, and it has none.")
+    dtype = jax.tree.leaves(assist.fast().weights)[0].dtype
+    models: Sequence[Classifier] = [assist]
+    rounds: list[Answered] = []
+    edges = np.unique(np.linspace(0, setup.queries, ROUNDS + 1).astype(int))
+    for start, stop in zip(edges, edges[1:], strict=False):
+        rounds.append(setup.ask(start, stop, functools.partial(propose, models)))
+        known = join(rounds)
+        models = [
+            _fit(models[i % len(models)], dtype, setup, f"stand-in-{i}-{stop}", known.pixels, known.answers[:, i])
+            for i in range(len(setup.oracles))
+        ]
+    return models

@@ -1,0 +1,36 @@
+"""The command line. ml_collections stops here: everything below takes dataclasses and plain arguments."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from ntjax.cli import arguments, commands
+from ntjax.errors import UsageError
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, UsageError):
+        return str(error)
+    text = str(error).strip()
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "out of memory" in text.lower():
+        return "Out of memory. Lower --config.batch_size and run again."
+    # An error inside a callback comes wrapped in its traceback, with the cause on the last line.
+    cause = text.splitlines()[-1][:300] if text else ""
+    return f"{type(error).__name__}: {cause}\nFinished work is kept. Set NTJAX_TRACEBACK=1 to see where this arose."
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    handler, logger = logging.StreamHandler(), logging.getLogger("ntjax")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # orbax narrates its options.
+    try:
+        commands.run(*arguments.parse(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:
+        print("\nStopped. Run the same command to go on from here.", file=sys.stderr)
+        sys.exit(130)
+    except Exception as error:
+        if os.environ.get("NTJAX_TRACEBACK"):
+            raise
+        sys.exit(f"ntjax: {_explain(error)}")

@@ -1,0 +1,1 @@
+"""From options, models and data to a judged work directory."""

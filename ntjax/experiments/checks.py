@@ -1,0 +1,78 @@
+"""The check before each run: accuracy, logits, determinism and gradients, on a sample of the images."""
+
+import logging
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from ntjax import search
+from ntjax.batching import Batcher
+from ntjax.classifier import NO_GRADIENTS
+from ntjax.data import Batch, Dataset, check_labels
+from ntjax.errors import UsageError, require
+from ntjax.experiments.cast import Model
+from ntjax.models.adapters import Adapted
+
+log = logging.getLogger(__name__)
+
+_ENOUGH_TO_TELL = 16  # Images, to tell a model's accuracy from chance.
+
+
+def sample(data: Dataset) -> Batch:
+    count = 64 if data.shape[0] < 64 else _ENOUGH_TO_TELL
+    batch = data.read(np.unique(np.linspace(0, len(data) - 1, count).astype(int)))
+    if not len(batch.images):
+        raise UsageError("The images cannot be read. {}: {}".format(*batch.skipped[0]))
+    return batch
+
+
+def _check_logits(model: Model, images: np.ndarray, batcher: Batcher) -> np.ndarray:
+    name = model.name
+    try:
+        logits = search.score(batcher, model.classifier, images)
+    except jax.errors.JAXTypeError as error:
+        raise UsageError(f"{name} is not a JAX function, so it {NO_GRADIENTS}") from error
+    shaped = logits.ndim == 2 and len(logits) == len(images) and logits.shape[1] > 1
+    require(shaped, f"{name} must return a row of logits for each image, but gave shape {logits.shape}.")
+    require(np.isfinite(logits).all(), f"{name} returns NaN or infinite logits on the clean images.")
+    require(
+        logits.min() < 0 or not np.allclose(logits.sum(1), 1, atol=1e-2),
+        f"{name} returns probabilities. Have it return logits, or declare them with the option `probabilities`.",
+    )
+    again = search.score(batcher, model.classifier, images[:1])
+    require(
+        np.abs(again[0] - logits[0]).max() <= 0.02 * np.ptp(logits[0]),
+        f"{name} is random or depends on its batch, as in training mode. Put it in inference mode.",
+    )
+    return logits
+
+
+def check_models(models: Sequence[Model], data: Dataset, batcher: Batcher, accuracy: bool = True) -> list[np.ndarray]:
+    """Refuse a model that would make the results meaningless. Returns each model's logits on the sample."""
+    batch = sample(data)
+    logits = [_check_logits(model, batch.images, batcher) for model in models]
+    counts = {model.name: values.shape[1] for model, values in zip(models, logits, strict=True)}
+    require(len(set(counts.values())) == 1, f"The models have different numbers of classes: {counts}.")
+    classes, images = logits[0].shape[1], len(batch.images)
+    check_labels(data.source.read_labels(data.indices), classes)
+    if data.labelled:
+        right = {m.name: int(np.sum(v.argmax(1) == batch.labels)) for m, v in zip(models, logits, strict=True)}
+        log.info(f"Right on {images} clean images: " + ", ".join(f"{name} {n}" for name, n in right.items()))
+        worst = min(right, key=right.__getitem__)
+        require(
+            not accuracy or images < _ENOUGH_TO_TELL or right[worst] / images > 0.11 + 0.89 / classes,
+            f"{worst} is right on {right[worst]} of {images} clean images, which is near chance. "
+            "Check its normalisation, its architecture and the order of the classes.",
+        )
+    return logits
+
+
+def check_gradients(model: Model, shape: tuple[int, ...]) -> None:
+    """Refuse a model that cannot be differentiated. Zero and NaN gradients are counted during the run."""
+    require(model.classifier.differentiable, f"{model.name} {NO_GRADIENTS}")
+    if isinstance(model.classifier.apply, Adapted):
+        try:
+            jax.eval_shape(jax.grad(lambda x: model.classifier(x).sum()), np.zeros((1, *shape), np.float32))
+        except (ValueError, TypeError, NotImplementedError) as error:
+            raise UsageError(f"{model.name} {NO_GRADIENTS}") from error

@@ -1,0 +1,176 @@
+"""The one runner: check the models, then stream chunks of images through the methods and the judge."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
+
+from ntjax import runtime, search
+from ntjax.batching import Batcher, default_batch_size, replicate
+from ntjax.data import Batch, Dataset
+from ntjax.errors import UsageError, require
+from ntjax.experiments import checks, settings
+from ntjax.experiments.cast import Cast
+from ntjax.experiments.judge import Judge, columns
+from ntjax.experiments.methods import Method
+from ntjax.experiments.options import Options
+from ntjax.storage import digest
+
+log = logging.getLogger(__name__)
+
+BATCHES_PER_CHUNK = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One chunk's work: a JSON row for each image that could be read, and its final pixels."""
+
+    rows: list[dict[str, Any]]
+    skipped: list[tuple[str, str]]
+    pixels: np.ndarray
+
+
+def _no_spare_images() -> Dataset:
+    raise UsageError("Set-up queries need other images than the evaluated ones. Pass train_data.")
+
+
+class Experiment:
+    """Checked and ready to run."""
+
+    def __init__(
+        self,
+        cast: Cast,
+        data: Dataset,
+        options: Options,
+        release: bool = False,
+        spare: Callable[[], Dataset] = _no_spare_images,
+        check_accuracy: bool = True,
+    ) -> None:
+        runtime.prepare()
+        if jax.local_device_count() > 1:
+            cast = Cast(tuple(dataclasses.replace(m, classifier=replicate(m.classifier)) for m in cast.models))
+        self.data, self.batcher = data, Batcher(options.batch_size or default_batch_size(data.shape))
+        self.judge = Judge(cast.models, self.batcher)
+        if release or cast.having("assist"):
+            self.plan = (settings.release_check if release else settings.black_box)(
+                cast, data, options, self.batcher, spare
+            )
+        else:
+            self.plan = settings.with_gradients(cast, data, options)
+        self._sampled = checks.check_models(cast.models, data, self.batcher, check_accuracy)
+        self.check_calls = len(self._sampled[0]) + 1
+        for model, logits in zip(cast.models, self._sampled, strict=True):
+            only_labels = not model.classifier.differentiable and np.isin(logits, (0, 10)).all()
+            asked = model.role in ("attacked", "protected") and self.plan.setting == "black_box"
+            require(
+                not (only_labels and asked and options.access == "scores"),
+                f"{model.name} gives only labels. Set access to labels.",
+            )
+        self._targets = self._check_targets(cast) if options.targeted else None
+
+    def _check_targets(self, cast: Cast) -> np.ndarray:
+        targets, classes = np.asarray(self.plan.options.targets), self._sampled[0].shape[1]
+        valid = targets.dtype.kind in "iu" and targets.min() >= 0 and targets.max() < classes
+        require(valid, f"The targets must be classes from 0 to {classes - 1}.")
+        counts = {len(cast.having("attacked")), len(cast.visible("attacked"))}
+        targets = targets[:, None] if targets.shape == (len(self.data),) and counts != {len(self.data)} else targets
+        targets = np.atleast_2d(targets).astype(np.int32)
+        fits = (
+            targets.ndim == 2
+            and len(targets) in (1, len(self.data))
+            and counts <= {targets.shape[1]} | (counts if targets.shape[1] == 1 else set())
+        )
+        require(fits, "Give one target, or one for each attacked model, for all images or for each.")
+        return np.broadcast_to(targets, (len(self.data), targets.shape[1]))
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the results. A model whose weights are hidden is known by its answers."""
+        options = {field.name: getattr(self.plan.options, field.name) for field in dataclasses.fields(Options)}
+        options |= {
+            "tc": dataclasses.asdict(options["tc"]),
+            "loss": getattr(options["loss"], "__name__", options["loss"]),
+        }
+        options |= {name: np.asarray(options[name]).tolist() for name in ("lambdas", "targets")}
+        del options["batch_size"]
+        models = [
+            {"name": model.name, "role": model.role, "weights": model.fingerprint or digest(logits.round(2) + 0.0)}
+            for model, logits in zip(self.judge.models, self._sampled, strict=True)
+        ]
+        data = {
+            "data": self.data.fingerprint(),
+            "setup_data": self.plan.setup_data and self.plan.setup_data.fingerprint(),
+        }
+        return {"setting": self.plan.setting, "options": options, "models": models, **data}
+
+    def parts(self, methods: dict[str, Method], done: Sequence[int] = ()) -> Iterator[tuple[np.ndarray, Part]]:
+        """Attack this process's share of the positions that are not `done`. The next chunk is read meanwhile."""
+        size, todo = BATCHES_PER_CHUNK * self.batcher.size, np.setdiff1d(np.arange(len(self.data)), done)
+        todo = todo[todo % jax.process_count() == jax.process_index()]
+        chunks = [todo[start : start + size] for start in range(0, len(todo), size)]
+        with ThreadPoolExecutor(1) as reader, tqdm(total=len(todo), unit="image", disable=None) as bar:
+            reads = (reader.submit(self.data.read, chunk) for chunk in chunks)
+            coming = next(reads, None)
+            for chunk in chunks:
+                assert coming is not None
+                batch, coming = coming.result(), next(reads, None)
+                positions = chunk[np.isin(self.data.indices[chunk], batch.indices)]
+                rows, pixels = self._attack(methods, batch, positions, bar) if len(positions) else ([], batch.images)
+                yield chunk, Part(rows, batch.skipped, pixels)
+                bar.update(len(chunk))
+
+    def _attack(self, methods: dict[str, Method], batch: Batch, positions: np.ndarray, bar: tqdm) -> tuple[list, Any]:
+        judge, logits, labels = self.judge, self.judge.logits(batch.images), batch.labels
+        if not self.data.labelled:
+            labels = logits[:, judge.having("protected").argmax()].argmax(1).astype(np.int32)
+        targets = None if self._targets is None else self._targets[positions]
+        clean = judge.scores(logits, labels)
+        eligible = judge.eligible(clean) & (True if targets is None else (targets != labels[:, None]).all(1))
+        keys = search.image_keys(self.plan.options.seed, batch.indices)
+        task = search.Task(
+            batch.images, labels if targets is None else np.column_stack([targets, labels]), keys, self.batcher
+        )
+        rows = columns(
+            {"position": positions, "label": labels, "eligible": eligible}
+            | {"clean_predictions": clean.predictions, "clean_right": clean.margins < 0}
+        )
+        for row, source, name in zip(rows, batch.sources, batch.names, strict=True):
+            row.update(source=source, image=name, methods={})
+        examples = []
+        for name, method in methods.items():
+            bar.set_description(name)
+            began = time.perf_counter()
+            found = method.run(task, [oracle.about(positions) for oracle in method.oracles])
+            seconds = np.full(len(rows), (time.perf_counter() - began) / len(rows))
+            scores = judge.scores(judge.logits(found.pixels), labels, targets)
+            delta = (found.pixels.astype(np.int16) - batch.images).reshape(len(rows), -1)
+            sizes = {
+                "linf": np.abs(delta).max(1) / 255,
+                "l2": np.einsum("ij,ij->i", delta, delta, dtype=np.int64) ** 0.5 / 255,
+            }
+            queries = [max((oracle.spent.pop(p, 0) for oracle in method.oracles), default=0) for p in positions]
+            costs = {"steps": found.steps, "stalled": found.stalled, "queries": queries, "seconds": seconds}
+            records = columns(scores._asdict() | sizes | costs | {"verdict": judge.verdicts(scores)})
+            for row, record in zip(rows, records, strict=True):
+                row["methods"][name] = record
+            examples.append(found.pixels)
+        return rows, examples[0]
+
+    def header(self, methods: dict[str, Method]) -> dict[str, Any]:
+        """What `results.json` says beside the counts."""
+        method = next(iter(methods.values()))
+        return self.identity() | method.notes | {
+            "method": self.plan.options.method,
+            "labelled": self.data.labelled,
+            "class_names": list(self.data.class_names),
+            "setup_queries": max((oracle.setup_spent for oracle in method.oracles), default=0),
+            "check_calls": self.check_calls,
+            "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
+            "versions": {name: metadata.version(name) for name in ("ntjax", "jax", "flax")},
+        }  # fmt: skip

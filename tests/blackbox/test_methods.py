@@ -1,0 +1,109 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import ntjax
+from ntjax.blackbox import setup, tc
+from tests import toys
+
+ASSIST, A, P = (toys.network(seed) for seed in range(3))
+IMAGES, LABELS = toys.images(ASSIST, 24)
+SPARE = toys.images(ASSIST, 200, seed=1)
+
+
+class Remote:
+    def __init__(self, model, labels_only=False):
+        self.model, self.labels_only, self.calls = model, labels_only, 0
+
+    def __call__(self, images):
+        self.calls += len(images)
+        logits = np.concatenate([self.model(image[None]) for image in images])
+        return logits.argmax(1) if self.labels_only else logits
+
+
+def attack(**keywords):
+    usual = {"attacked": A, "protected": P, "assist": ASSIST, "eps": 32 / 255, "controls": False, "train_data": SPARE}
+    return ntjax.attack(IMAGES, LABELS, **usual | keywords)
+
+
+@pytest.mark.parametrize("access", ["scores", "labels"])
+def test_calls_counted_outside_the_oracle_are_the_reported_ones(access):
+    models = [Remote(model, access == "labels") for model in (A, P)]
+    result = attack(attacked=models[0], protected=models[1], access=access, queries=7, setup_queries=90, controls=True)
+    reported, methods = result.summary, result.summary["methods"]
+    assert reported["setup_queries"] == 90 and max(row["queries"] for row in result.rows) <= 7
+    assert methods["guided"]["total_queries"] == sum(row["queries"] for row in result.rows)
+    total = 90 + methods["guided"]["total_queries"] + methods["bim_restarts"]["total_queries"] + reported["judge_calls"]
+    assert [model.calls for model in models] == [total, total]
+
+
+@pytest.mark.parametrize(("access", "least"), [("scores", 0.8), ("labels", 0.6)])
+def test_guided_search_beats_its_controls_on_trained_networks(demo, access, least):
+    result = ntjax.attack(demo.data, attacked=demo.densenet, protected=demo.vgg, assist=demo.resnet, access=access, queries=30)
+    joint = [method["joint"] for method in result.summary["methods"].values()]
+    assert joint[0] >= least * result.eligible.sum() and joint[0] > max(joint[1:])
+
+
+def test_guided_search_takes_several_models_on_each_side():
+    result = attack(attacked=[A, toys.network(3)], protected=[P, toys.network(4)], eps=64 / 255)
+    assert result.joint.sum() >= 0.6 * result.eligible.sum() > 3
+
+
+def test_distilled_stand_ins_raise_the_first_tries_success():
+    assert attack(queries=1, setup_queries=3000).joint.sum() >= attack(queries=1).joint.sum() + 4
+
+
+def test_stored_set_up_answers_are_not_asked_for_again(tmp_path):
+    def run():
+        result = attack(attacked=(remote := Remote(A)), queries=3, setup_queries=90, workdir=tmp_path)
+        return result, remote.calls
+
+    first, calls = run()
+    for path in (tmp_path / "results.json", *tmp_path.glob("parts/*")):
+        path.unlink()
+    second, fewer = run()
+    assert (calls - fewer, second.summary["setup_queries"]) == (90, 90)
+    np.testing.assert_array_equal(first.images, second.images)
+
+
+def test_set_up_images_never_overlap_the_evaluated_ones():
+    evaluated = ntjax.data.from_arrays(IMAGES[::2], LABELS[::2])
+    assert sorted(setup.without(ntjax.data.from_arrays(IMAGES, LABELS), evaluated, 99).indices) == list(range(1, 24, 2))
+
+
+def test_a_perturbation_survives_its_encoding(rng):
+    for levels in (1, 8, 32, 127):
+        pixels = np.uint8(np.clip(IMAGES + rng.integers(-levels, levels + 1, IMAGES.shape), 0, 255))
+        np.testing.assert_array_equal(tc.decode(tc.encode(pixels, IMAGES, levels), IMAGES, levels), pixels)
+
+
+def _planted(channel):
+    """Right on grey, and fooled once the mean of one channel has risen."""
+    return lambda x: jnp.stack([-jnp.ones(len(x)), 2000 * (x[..., channel].mean((1, 2)) - 128.3 / 255) - 1], 1)
+
+
+def _restless(images):
+    """An assist model that moves each channel up or down as a whole, by the first pixel's random start."""
+    way = jnp.sign(images[:, 0, 0] - 128.01 / 255)
+    return jnp.stack([-jnp.ones(len(images)), (way * (images.mean((1, 2)) - 128 / 255)).sum(1) - 2], 1)
+
+
+def planted(**keywords):
+    grey = np.full((80, 32, 32, 3), 128, np.uint8)
+    grey[:, 1, 1, 2] = np.arange(80)
+    models = {"attacked": _planted(0), "protected": _planted(1), "assist": _restless}
+    spare = (grey[16:], np.zeros(64, int))
+    return ntjax.attack(grey[:16], np.zeros(16, int), method="tc", queries=1, train_data=spare, **models | keywords)
+
+
+def test_tc_learns_and_steers_where_a_signal_is_planted():
+    result = planted(setup_queries=600, tc=ntjax.TcOptions("vgg6_narrow", epochs=10, second=1.0, first=0.25, confidence=99))
+    (classifier,) = result.summary["classifiers"]
+    assert classifier["held_out"]["right"] >= 0.9 * classifier["held_out"]["examples"] > 50
+    assert result.summary["methods"]["bim"]["joint"] == 0 and result.joint.sum() >= 14
+    assert max(row["linf"] for row in result.rows) <= 8 / 255
+
+
+def test_a_category_with_too_few_examples_gives_the_counts():
+    with pytest.raises(ntjax.UsageError, match=r"of class 0 .* have \[\d+, \d+, \d+, \d+\]"):
+        planted(setup_queries=12)

@@ -1,0 +1,76 @@
+import huggingface_hub
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import ntjax
+from ntjax import UsageError
+from ntjax.models import weights
+from ntjax.training.demo import weight_file
+
+TENSORS = load_file(weight_file("vgg11_narrow", 0))
+
+
+def load(path):
+    return ntjax.load_model(f"vgg11_narrow@{path}", "demo")
+
+
+def assert_is_the_demos(model, demo):
+    np.testing.assert_array_equal(*(m(demo.images / np.float32(255)) for m in (model, demo.vgg)))
+
+
+def test_a_data_parallel_prefix_is_ignored(tmp_path, demo):
+    save_file({f"module.{name}": value for name, value in TENSORS.items()}, tmp_path / "w.safetensors")
+    assert_is_the_demos(load(tmp_path / "w.safetensors"), demo)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "message"),
+    [
+        ({k: v for k, v in TENSORS.items() if k != "features.1.bias"}, r"1 missing tensors \(features.1.bias\)"),
+        (TENSORS | {"aux.weight": np.zeros(2)}, r"1 extra tensors \(aux.weight\)"),
+        (TENSORS | {"features.0.bias": np.zeros(2)}, r"features.0.bias has shape \(2,\)"),
+    ],
+)
+def test_tensors_that_do_not_fit_are_named(tmp_path, tensors, message):
+    save_file(tensors, tmp_path / "w.safetensors")
+    with pytest.raises(UsageError, match=message):
+        load(tmp_path / "w.safetensors")
+
+
+def test_a_truncated_file_is_refused(tmp_path):
+    (tmp_path / "w.safetensors").write_bytes(weight_file("vgg11_narrow", 0).read_bytes()[:9999])
+    with pytest.raises(UsageError, match="damaged"):
+        load(tmp_path / "w.safetensors")
+
+
+def test_hub_weights_are_asked_for_at_their_pinned_revision_and_a_failure_is_short(monkeypatch):
+    asked = []
+
+    def refuse(*arguments, revision):
+        asked.append((*arguments, revision))
+        raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+    with pytest.raises(UsageError, match="Could not download timm/resnet50.tv_in1k"):
+        ntjax.load_model("resnet50")
+    assert asked == [("timm/resnet50.tv_in1k", "model.safetensors", weights.HUB["resnet50"])]
+
+
+@pytest.mark.peers
+def test_a_nested_pytorch_checkpoint_loads(tmp_path, demo):
+    torch = pytest.importorskip("torch")
+    torch.save({"epoch": 3, "state_dict": {k: torch.tensor(v) for k, v in TENSORS.items()}}, tmp_path / "w.pth")
+    assert_is_the_demos(load(tmp_path / "w.pth"), demo)
+
+
+@pytest.mark.peers
+def test_a_pickle_that_would_run_code_is_refused(tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    pytest.importorskip("torch").save({"weight": Touch()}, tmp_path / "w.pt")
+    with pytest.raises(UsageError, match="would run code"):
+        load(tmp_path / "w.pt")
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,42 @@
+"""Small models on 8x8 images, which compile at once."""
+
+import jax.numpy as jnp
+import numpy as np
+
+import ntjax
+
+SHAPE, CLASSES = (8, 8, 3), 4
+
+
+def _linear(weights, images):
+    return (images.reshape(len(images), -1) - 0.5) @ weights
+
+
+def _network(weights, images):
+    return jnp.tanh(_linear(weights[0], images)) @ weights[1]
+
+
+def _related(seed, likeness, shape):
+    common, own = (np.random.default_rng(s).normal(size=shape) for s in (1000, seed))
+    return np.float32(likeness * common + (1 - likeness**2) ** 0.5 * own)
+
+
+def linear(seed, likeness=0.9):
+    return ntjax.Classifier(_linear, _related(seed, likeness, (192, CLASSES)))
+
+
+def network(seed, likeness=0.95):
+    return ntjax.Classifier(
+        _network, (_related(seed, likeness, (192, 24)) / 3, _related(seed, likeness, (24, CLASSES)))
+    )
+
+
+def images(model, count=16, seed=0):
+    """Random pixels, some of them at the ends of the range, labelled as `model` sees them."""
+    pixels = np.uint8(np.clip(np.random.default_rng(seed).normal(128, 50, (count, *SHAPE)), 0, 255))
+    return pixels, np.asarray(model(pixels / np.float32(255))).argmax(1)
+
+
+def in_numpy(model):
+    """The model as a function that only predicts."""
+    return lambda batch: np.asarray(model(np.asarray(batch)))
