@@ -17,7 +17,9 @@ from ntjax.training import loop, supervised
 
 
 def _step(model: ntjax.Classifier, task: search.Task) -> float:
-    run = functools.partial(search.fixed_steps, task, BIM(8 / 255, 3 / 255), reversed_ensemble([model], (), cross_entropy))
+    run = functools.partial(
+        search.fixed_steps, task, BIM(8 / 255, 3 / 255), reversed_ensemble([model], (), cross_entropy)
+    )
     return seconds(lambda: run(STEPS)) / STEPS / 2
 
 
@@ -41,7 +43,9 @@ def measure(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespac
     results = []
 
     def attack() -> None:
-        results.append(ntjax.attack(images, labels, attacked=models[0], protected=models[1:], controls=False, batch_size=size))
+        results.append(
+            ntjax.attack(images, labels, attacked=models[0], protected=models[1:], controls=False, batch_size=size)
+        )
 
     taken = seconds(attack, repeats=1)
     figures["verified"] = {"adaptive_rlfe": (taken, results[-1].summary["joint"], results[-1].summary["eligible"])}

@@ -32,7 +32,11 @@ def _tuned(net: Any, compiled: bool) -> Any:
     def run(x: Any) -> Any:
         return body(net[0](x).to(torch.bfloat16, memory_format=torch.channels_last)).float()
 
-    return torch.compile(run, mode="reduce-overhead" if DEVICE == "cuda" else None) if compiled or DEVICE == "cuda" else run
+    return (
+        torch.compile(run, mode="reduce-overhead" if DEVICE == "cuda" else None)
+        if compiled or DEVICE == "cuda"
+        else run
+    )
 
 
 def _margins(nets: list[Any], x: Any, labels: Any, reduce: Any = torch.amax) -> Any:
@@ -47,7 +51,7 @@ def _rlfe(nets: list[Any], clean: Any, labels: Any, steps: int = 10, early: bool
     for _ in range(steps):
         point = x[live].requires_grad_()
         margins = _margins(nets, point, labels[live], torch.logsumexp)
-        going = margins.amin(0) < 1 if early else slice(None)
+        going: Any = margins.amin(0) < 1 if early else ...
         if early and not going.any():
             break
         (gradient,) = torch.autograd.grad(margins.sum(), point)
@@ -59,7 +63,7 @@ def _rlfe(nets: list[Any], clean: Any, labels: Any, steps: int = 10, early: bool
 def _verified(nets: list[Any], judges: list[Any], batches: list[Any], early: bool) -> tuple[float, int, int]:
     """Attack, round to uint8, and judge the clean and final images in float32, as ntjax does."""
     if DEVICE == "cuda":
-        _rlfe(nets, *batches[0], early=early)  # Compiles.
+        _rlfe(nets, batches[0][0], batches[0][1], early=early)  # Compiles.
     began, joint, eligible = time.perf_counter(), 0, 0
     for clean, labels in batches:
         examples = (_rlfe(nets, clean, labels, early=early) * 255).round() / 255
@@ -102,7 +106,10 @@ def measure(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespac
     torch.backends.cudnn.benchmark = True
     peer, judges = arguments.only, [_load(model, images.shape[1] < 64) for model in arguments.models]
     nets = [_tuned(net, arguments.compile) for net in judges] if peer == "pytorch_tuned" else judges
-    x, y = torch.tensor(images, device=DEVICE).permute(0, 3, 1, 2).contiguous() / 255, torch.tensor(labels, device=DEVICE).long()
+    x, y = (
+        torch.tensor(images, device=DEVICE).permute(0, 3, 1, 2).contiguous() / 255,
+        torch.tensor(labels, device=DEVICE).long(),
+    )
     batches = list(zip(x.split(arguments.batch), y.split(arguments.batch), strict=True))
 
     def step(net: Any) -> float:

@@ -15,8 +15,7 @@ NO_GRADIENTS = "gives no gradients. Give it a shadow (gray_box.py), or use black
 Apply = Callable[[Any, Any], Any]
 
 
-@struct.dataclass
-class Classifier:
+class Classifier(struct.PyTreeNode):
     """A pytree of a static function and its weights: NHWC images in [0, 1] go in, and logits come out.
 
     Pass it to `jit` as an argument, so that its weights are not compiled in.

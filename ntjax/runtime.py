@@ -25,7 +25,7 @@ def keep_freed_memory() -> None:
 
 def prepare() -> None:
     """Turn on the persistent compilation cache, unless the user has chosen a place for it."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_dir() / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if importlib.util.find_spec("jax_plugins") is None:  # No accelerator. Asking JAX would start its threads.

@@ -19,8 +19,7 @@ from ntjax.attacks.objectives import Objective, mix
 Transform = Callable[[Direction], Direction]
 
 
-@struct.dataclass
-class AdaptiveState:
+class AdaptiveState(struct.PyTreeNode):
     inner: State
     label: jax.Array
     pixels: jax.Array  # The iterate as uint8. The models only ever see these.
@@ -51,8 +50,7 @@ def balanced_move(bim: BIM, state: State, at: jax.Array, margins: jax.Array, gra
     return bim.move(state, mix(lambdas, gradients))
 
 
-@struct.dataclass
-class AdaptiveRLFE:
+class AdaptiveRLFE(struct.PyTreeNode):
     """The default method, on one example. `state.best` holds its answer.
 
     Attributes:
@@ -105,10 +103,10 @@ class AdaptiveRLFE:
     @jax.jit
     def doubt(self, state: AdaptiveState, rewind: bool) -> AdaptiveState:
         """Forget the best pixels, so that only confirmed ones count. With `rewind`, go back to them first."""
-        rewind = rewind & (state.score > 0)
+        back = rewind & (state.score > 0)
         return state.replace(
-            inner=state.inner.replace(image=jnp.where(rewind, state.best / 255, state.inner.image)),
-            pixels=jnp.where(rewind, state.best, state.pixels),
+            inner=state.inner.replace(image=jnp.where(back, state.best / 255, state.inner.image)),
+            pixels=jnp.where(back, state.best, state.pixels),
             best=jnp.round(state.inner.clean * 255).astype(jnp.uint8),
             score=jnp.full_like(state.score, -jnp.inf),
         )

@@ -12,8 +12,7 @@ from ntjax.attacks.norms import LINF, Norm
 Direction = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
-@struct.dataclass
-class State:
+class State(struct.PyTreeNode):
     clean: jax.Array
     image: jax.Array
     velocity: jax.Array | None
@@ -38,8 +37,7 @@ def bisect(is_high: Callable[[jax.Array], jax.Array], iterations: int) -> jax.Ar
     return jax.lax.fori_loop(0, iterations, halve, jnp.float32(0))
 
 
-@struct.dataclass
-class BIM:
+class BIM(struct.PyTreeNode):
     """Steepest ascent within a budget (Kurakin et al., 2016). One step of size `eps` is FGSM.
 
     >>> bim = BIM(eps=8 / 255, step_size=3 / 255)

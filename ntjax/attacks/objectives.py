@@ -25,8 +25,7 @@ def loss_gradient(model: Classifier, loss: Loss, image: jax.Array, label: jax.Ar
     return jax.grad(value, has_aux=True)(image)
 
 
-@struct.dataclass
-class Objective:
+class Objective(struct.PyTreeNode):
     """A sum of signed, weighted losses. Call it on one image and its label.
 
     Wherever a label is taken, a vector gives each model its own. That is how a targeted attack is put: the
@@ -99,5 +98,5 @@ def reversed_ensemble(
     models = (*attacked, *protected)
     weights = jnp.asarray(np.ones(len(models)) if lambdas is None else lambdas, jnp.float32)
     require(weights.shape == (len(models),), f"Give {len(models)} lambdas: the attacked models', then the protected.")
-    signs = np.float32([-1 if targeted else 1] * len(attacked) + [-1] * len(protected))
-    return Objective(models, jnp.asarray(signs), weights, len(attacked), loss)
+    signs = jnp.float32([-1 if targeted else 1] * len(attacked) + [-1] * len(protected))
+    return Objective(models, signs, weights, len(attacked), loss)

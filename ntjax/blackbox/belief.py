@@ -16,8 +16,7 @@ MEMORY = 32  # Queries that are remembered.
 _UNSEEN = 1e6  # The noise variance of an empty slot.
 
 
-@struct.dataclass
-class Prior:
+class Prior(struct.PyTreeNode):
     """Margins are in units of `logit_scale`, and distances are root-mean-square shares of the budget."""
 
     slope: float = 0.45  # How far a remote margin moves when the local one moves by 1.
@@ -33,8 +32,7 @@ class Point(NamedTuple):
     rises: jax.Array  # Each local margin, less its clean value.
 
 
-@struct.dataclass
-class Belief:
+class Belief(struct.PyTreeNode):
     clean: jax.Array  # Each local model's clean margin.
     deltas: jax.Array
     rises: jax.Array

@@ -15,7 +15,7 @@ import numpy as np
 from flax import struct
 
 from ntjax import search
-from ntjax.attacks import BIM, State, diverse, margin
+from ntjax.attacks import BIM, State, margin
 from ntjax.attacks.adaptive import balanced_move
 from ntjax.attacks.bim import usable
 from ntjax.attacks.losses import logit_scale, soft_margin
@@ -23,12 +23,12 @@ from ntjax.attacks.objectives import loss_gradient
 from ntjax.blackbox.belief import Belief, Point, Prior
 from ntjax.classifier import Classifier
 
+SETUP_STEPS, STAND_IN_STEPS = 3, 12  # Steps on the stand-ins alone, before a set-up query and before an image's first.
 _RIVALS = 9  # The classes that paths head for: the runners-up on the clean image.
 _EACH = (-1, 1, 1, 1)
 
 
-@struct.dataclass
-class Path:
+class Path(struct.PyTreeNode):
     image: jax.Array
     pixels: jax.Array
     belief: Belief
@@ -39,8 +39,7 @@ class Path:
     since: jax.Array  # and the queries since then.
 
 
-@struct.dataclass
-class GuidedState:
+class GuidedState(struct.PyTreeNode):
     inner: State
     label: jax.Array
     path: Path
@@ -79,8 +78,7 @@ def _logits(model: Classifier, pixels: jax.Array) -> jax.Array:
     return model.fast()(pixels[None] / 255)[0]
 
 
-@struct.dataclass
-class Guided:
+class Guided(struct.PyTreeNode):
     """The search, on one example.
 
     Attributes:
@@ -88,7 +86,6 @@ class Guided:
         signs: 1 for each attacked remote model, then -1 for each protected one.
         exploration: The random direction's weight: the change in margin that it is credited with over the budget.
         patience: Queries without a clear gain, after which a path is left.
-        diversity: The probability that the local gradient is taken through a random view, which transfers better.
         stride: How many times larger a path's first step is.
     """
 
@@ -97,11 +94,14 @@ class Guided:
     signs: jax.Array
     prior: Prior = Prior()
     exploration: float = 1.5
-    patience: float = 8.0
-    diversity: float = 0.0
+    patience: int = 12
     stride: float = 2.0
-    focus: float = 0.5
     labels_only: bool = struct.field(pytree_node=False, default=False)
+
+    def with_local(self, models: Sequence[Classifier]) -> "Guided":
+        """With a stand-in for each remote model, whose margins are then trusted more."""
+        fitted = Prior(slope=1.0, offset_spread=2.0, spread=2.5)
+        return self if models[0] is self.local[0] else self.replace(local=tuple(models), prior=fitted)
 
     def weightless(self) -> "Guided":
         return self.replace(local=())
@@ -115,13 +115,8 @@ class Guided:
     def step(self, state: GuidedState) -> GuidedState:
         """Move to the next query. The move is made twice, the second time knowing how far from linear it is."""
         rule, classes = self.weightless(), jnp.stack([state.label, state.path.target])
-
-        def direction(image: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-            gradients = jnp.stack([loss_gradient(model, _towards, image, classes)[0] for model in self.local])
-            return gradients, key
-
         image, key = self.bim.look(state.inner, state.path.pixels / 255)
-        gradients, key = diverse(direction, self.diversity)(image, key)
+        gradients = jnp.stack([loss_gradient(model, _towards, image, classes)[0] for model in self.local])
         plan = rule._plan(state, gradients, _random_direction(self.local[0], image, key))
         trial = self._scored(rule._move(state, plan))
         return self._scored(rule._move(state, rule._correct(state, plan, trial)))
@@ -183,7 +178,7 @@ class Guided:
         if self.labels_only:
             # A label tells most on the model's own boundary. While success is out of reach, lean to each in turn.
             others = jnp.arange(len(margins)) != state.path.belief.count % len(margins)
-            margins += others * self.focus * jnp.maximum(-margins.sum(), 0)
+            margins += others * 0.5 * jnp.maximum(-margins.sum(), 0)
         return _Plan(margins, usable(local)[0] + pulls.reshape(local.shape) / self._unit(state) + random, local)
 
     @jax.jit
@@ -204,7 +199,9 @@ class Guided:
 
 def propose(task: search.Task, guide: Guided, steps: int) -> GuidedState:
     """The first query for each image, from the local models alone."""
-    logits = np.stack([task.batcher.collect(jax.vmap(functools.partial(_logits, m)), task.images) for m in guide.local], 1)
+    logits = np.stack(
+        [task.batcher.collect(jax.vmap(functools.partial(_logits, m)), task.images) for m in guide.local], 1
+    )
     state = search.start(guide.weightless(), task.images, task.labels, task.keys, logits)
     for _ in range(steps):
         state = task.batcher.update(jax.vmap(guide.step), state, rows=task.rows())

@@ -52,11 +52,11 @@ class Options:
 
 def encode(pixels: np.ndarray, clean: np.ndarray, levels: int) -> np.ndarray:
     """A perturbation as an image, whose whole range is the budget."""
-    return np.uint8(np.round((pixels.astype(np.float32) - clean + levels) * (255 / (2 * levels))))
+    return np.round((pixels.astype(np.float32) - clean + levels) * (255 / (2 * levels))).astype(np.uint8)
 
 
 def decode(encoded: np.ndarray, clean: np.ndarray, levels: int) -> np.ndarray:
-    return np.uint8(np.clip(clean + np.round(encoded * (2 * levels / 255)) - levels, 0, 255))
+    return np.clip(clean + np.round(encoded * (2 * levels / 255)) - levels, 0, 255).astype(np.uint8)
 
 
 def balance(categories: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:

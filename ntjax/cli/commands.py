@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from ntjax import data as datasets
@@ -49,10 +50,9 @@ def _train_data(config: ConfigDict) -> Dataset:
 
 
 def _loader(config: ConfigDict, **changes: Any) -> Loader:
-    values = _fields(Loader, config) | {"probabilities": _items(config.probabilities)}
-    return Loader(
-        **values | {"data": _data(config, **changes), "train_data": functools.cache(lambda: _train_data(config))}
-    )
+    values: dict[str, Any] = _fields(Loader, config) | {"probabilities": _items(config.probabilities)}
+    values.update(data=_data(config, **changes), train_data=functools.cache(lambda: _train_data(config)))
+    return Loader(**values)
 
 
 def _options(config: ConfigDict) -> Options:
@@ -60,7 +60,11 @@ def _options(config: ConfigDict) -> Options:
         [number(key, str(item)) for item in _items(config.get(key, ""))] for key in ("lambdas", "targets")
     )
     require(all(target.is_integer() for target in targets), "The targets are class indices, such as 3.")
-    values = {"lambdas": lambdas, "targets": list(map(int, targets)), "tc": TcOptions(**config.get("tc", {}))}
+    values: dict[str, Any] = {
+        "lambdas": lambdas,
+        "targets": list(map(int, targets)),
+        "tc": TcOptions(**config.get("tc", {})),
+    }
     return Options(**_fields(Options, config) | values)
 
 
@@ -99,7 +103,7 @@ def _train(config: ConfigDict, folder: Path) -> str:
     model = architecture.classifier(supervised.train(architecture, data, recipe, folder, start))
     lines = [f"Use it as {architecture.name}@{folder}"]
     if held_out and held_out.fingerprint() != _data(config, limit=0, offset=0).fingerprint():
-        batcher, batches = Batcher(default_batch_size(data.shape)), map(held_out.read, chunks(range(len(held_out))))
+        batcher, batches = Batcher(default_batch_size(data.shape)), map(held_out.read, chunks(np.arange(len(held_out))))
         right = sum(int((search.score(batcher, model, b.images).argmax(1) == b.labels).sum()) for b in batches)
         lines.insert(0, f"Accuracy on {len(held_out)} {config.test_split} images: {100 * right / len(held_out):.1f}%")
     return "\n".join(lines)

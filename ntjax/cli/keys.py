@@ -66,7 +66,7 @@ def defaults(cls: Any, *names: str) -> dict[str, Any]:
     }
 
 
-def base_config(preset: str, command: str, split: str = "test", **values: Any) -> ConfigDict:
+def base_config(preset: str, command: str, split: str = "test", /, **values: Any) -> ConfigDict:
     data = {"name": PRESETS[choose("preset", preset, PRESETS)], "split": split, "path": "", "size": 0}
     data |= {"limit": 0, "offset": 0, "classes": "", "class_names": ""}
     return ConfigDict({"command": command, "data": data, "distributed": "", **values})

@@ -84,7 +84,7 @@ def _run(data: Dataset, roles: dict[str, Any], release: bool, train_data: Any, f
         summary = summarise(experiment.header(methods), rows, [entry for part in parts for entry in part.skipped])
     else:
         summary, rows = workdir.run(experiment, Path(folder)), list(workdir.read_rows(Path(folder)))
-        images = np.stack([np.atleast_3d(Image.open(Path(folder, "images", row["image"]))) for row in rows])
+        images = np.stack([np.atleast_3d(np.asarray(Image.open(Path(folder, "images", row["image"])))) for row in rows])
     flat = [workdir.flat_row(row, summary) for row in rows]
     eligible = np.array([row["eligible"] for row in flat])
     return Result(images, eligible, eligible & [row["verdict"] == "joint" for row in flat], flat, summary)

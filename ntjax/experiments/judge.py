@@ -44,7 +44,7 @@ class Judge:
         return Scores(logits.argmax(-1), found, fooled)
 
     def eligible(self, clean: Scores) -> np.ndarray:
-        return (clean.margins[:, self.having("attacked", "protected")] < 0).all(1)
+        return clean.margins[:, self.having("attacked", "protected")].max(1) < 0
 
     def verdicts(self, scores: Scores) -> np.ndarray:
         safe = (scores.margins[:, self.having("protected")] < 0).all(1)

@@ -2,22 +2,20 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from ntjax import search
 from ntjax.attacks import BIM, AdaptiveRLFE, Direction, Objective, diverse, reversed_ensemble, smoothed
-from ntjax.attacks.losses import LOSSES, cross_entropy, soft_margin
+from ntjax.attacks.losses import LOSSES, cross_entropy
 from ntjax.attacks.norms import NORMS
-from ntjax.blackbox import Oracle, guided, retry, tc
+from ntjax.blackbox import Oracle, distil, guided, retry, tc
 from ntjax.blackbox.setup import Setup
 from ntjax.classifier import Classifier
 from ntjax.experiments.options import Options
-
-log = logging.getLogger(__name__)
 
 PAPER_STEPS = 10
 _HELD = 10.0  # Beside shadows, a real model's margin counts this much, so it is held just past its boundary.
@@ -113,7 +111,8 @@ def black_box_controls(
 
     def shrunk(task: search.Task, _: Any) -> search.Found:
         found = bim.run(task, ())
-        return found._replace(pixels=np.uint8(task.images + np.trunc((np.float32(found.pixels) - task.images) / 2)))
+        half = np.trunc((found.pixels.astype(np.float32) - task.images) / 2)
+        return found._replace(pixels=(task.images + half).astype(np.uint8))
 
     def restarts(task: search.Task, remote: Sequence[search.Scorer]) -> search.Found:
         return retry.until_valid(task, lambda task, _: restart.run(task, ()), remote, attacked, options.queries)
@@ -124,14 +123,17 @@ def black_box_controls(
 def guided_search(
     options: Options, assist: Classifier, oracles: Sequence[Oracle], attacked: int, setup: Setup | None
 ) -> Method:
-    signs = np.where(np.arange(len(oracles)) < attacked, 1, -1).astype(np.float32)
+    signs = jnp.float32([1] * attacked + [-1] * (len(oracles) - attacked))
 
-    def guide(models: Sequence[Classifier]) -> guided.Guided:
-        local = reversed_ensemble(models, loss=soft_margin)
-        return guided.Guided(_stepper(options, 0.25, False), local, signs, labels_only=options.access == "labels")
+    bim, labels_only = _stepper(options, 0.3125, whole=False), options.access == "labels"
+    guide, warm = guided.Guided(bim, (assist,), signs, labels_only=labels_only), 1
+    if setup:
 
-    chosen = guide([assist])
-    return Method(lambda task, remote: guided.run(task, chosen, remote, options.queries, 2), oracles)
+        def propose(models: Sequence[Classifier], task: search.Task) -> np.ndarray:
+            return np.asarray(guided.propose(task, guide.with_local(models), guided.SETUP_STEPS).path.pixels)
+
+        guide, warm = guide.with_local(distil.stand_ins(assist, setup, propose)), guided.STAND_IN_STEPS
+    return Method(lambda task, remote: guided.run(task, guide, remote, options.queries, warm), oracles)
 
 
 def classification(

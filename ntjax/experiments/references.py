@@ -121,7 +121,7 @@ class Loader:
         images, self._trains = self.train_data(), True
         architecture, variables = read_network(start, side) if start else (cache.architecture_for(name, images), None)
         usual = cache.default_recipe(architecture)
-        chosen = dataclasses.replace(usual, **({"seed": seed, "epochs": self.epochs or usual.epochs} | recipe))
+        chosen = dataclasses.replace(usual, seed=seed, epochs=self.epochs or usual.epochs, **recipe)
         return f"{name}@{cache.trained(architecture, images, chosen, variables)}"
 
     def load(self, reference: str) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ntjax import runtime, search
 from ntjax.batching import Batcher, default_batch_size, replicate

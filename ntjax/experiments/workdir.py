@@ -90,7 +90,7 @@ def _finish(folder: Path, experiment: Experiment, header: dict[str, Any]) -> Non
     from ntjax.report import page  # It imports matplotlib, which only this needs.
 
     skipped = [entry for path in _parts(folder) for entry in next(_lines(path))["skipped"]]
-    results = {"format": FORMAT} | summarise(header, read_rows(folder), skipped)
+    results: dict[str, Any] = {"format": FORMAT} | summarise(header, read_rows(folder), skipped)
     write_csv(folder / "examples.csv", (flat_row(row, results) for row in read_rows(folder)))
     results["gallery"] = []
     for success, count in _GALLERY.items():
@@ -122,7 +122,7 @@ def run(experiment: Experiment, folder: Path, config: dict[str, Any] | None = No
             methods = experiment.plan.build(folder / "setup")
             done = [position for path in _parts(folder) for position in next(_lines(path))["positions"]]
             with ThreadPoolExecutor(1) as writer:
-                saving = writer.submit(int)
+                saving = writer.submit(lambda: None)
                 for positions, part in experiment.parts(methods, done):
                     saving.result()
                     saving = writer.submit(_save, folder, positions, part)

@@ -42,7 +42,7 @@ class Adapted:
             object.__setattr__(self, name, tuple(np.ravel(getattr(self, name)).tolist()))
 
     def __call__(self, weights: Any, images: Any) -> Any:
-        x = (resize(images, self.size) - np.float32(self.mean)) / np.float32(self.std)
+        x = (resize(images, self.size) - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
         out = self.function(weights, x.transpose(0, 3, 1, 2) if self.layout == "NCHW" else x)
         if not self.probabilities:
             return out
@@ -75,7 +75,7 @@ def from_predictor(function: Callable[[np.ndarray], Any], num_classes: int = 0, 
         out = np.asarray(function(np.ascontiguousarray(images)))
         if out.ndim == 1 and out.dtype.kind in "iu":
             require(((out >= 0) & (out < num_classes)).all(), f"A model's label is not below {num_classes=}.")
-            return np.float32(out[:, None] == np.arange(num_classes)) * 10
+            return (out[:, None] == np.arange(num_classes)).astype(np.float32) * 10
         return out.astype(np.float32)
 
     return Classifier(Adapted(apply, **processing), differentiable=False)

@@ -110,8 +110,8 @@ def _winograd_kernel(kernel: jax.Array) -> Grid:
 def _winograd_run(x: jax.Array, matrices: Grid) -> jax.Array:
     n, height, width, _ = x.shape
     tiles = _on_both_axes(lambda a, b, c, d: [a - c, b + c, c - b, b - d], _tiles(x))
-    out = _on_both_axes(lambda a, b, c, d: [a + b + c, b - c - d], jax.tree.map(matmul, tiles, matrices))
-    out = jnp.stack([jnp.stack(row, 3) for row in out], 2)
+    corners = _on_both_axes(lambda a, b, c, d: [a + b + c, b - c - d], jax.tree.map(matmul, tiles, matrices))
+    out = jnp.stack([jnp.stack(row, 3) for row in corners], 2)
     return out.reshape(n, 2 * out.shape[1], 2 * out.shape[3], -1)[:, :height, :width]
 
 

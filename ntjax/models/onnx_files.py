@@ -47,7 +47,7 @@ def from_onnx(path: str | Path, **processing: Any) -> Classifier:
     """An ONNX classifier, which only predicts. Its layout, size and batch size are read from the file."""
     session = _Session(Path(path).expanduser())
     shape = session.input.shape
-    defaults = {
+    defaults: dict[str, Any] = {
         "layout": "NCHW" if shape[1] in (1, 3) else "NHWC",
         "size": shape[2] if isinstance(shape[2], int) else None,
     }

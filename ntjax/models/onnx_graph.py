@@ -92,7 +92,7 @@ def _on_integers(operator: Callable[..., Any], operands: int) -> Callable[..., A
     """The QLinear form of an operator: each operand and then the output come with a scale and a zero point."""
 
     def run(*inputs: Any, channels_last: int = 0, **attributes: Any) -> Any:
-        values = [_dequantise(*inputs[3 * i : 3 * i + 3], axis=0) for i in range(operands)]
+        values = [_dequantise(inputs[i], inputs[i + 1], inputs[i + 2], axis=0) for i in range(0, 3 * operands, 3)]
         scale, zero, *bias = inputs[3 * operands :]
         values += [value * inputs[1] * inputs[4] for value in bias]
         return _quantise(operator(*values, **attributes), scale, zero)

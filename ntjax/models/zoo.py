@@ -70,7 +70,7 @@ class Architecture:
         return base.clone(num_classes=self.num_classes, small=self.small, backend=backend, train=train)
 
     def normalise(self, images: jax.Array, dtype: jnp.dtype) -> jax.Array:
-        mean, std = np.float32(CIFAR_NORMALISATION if self.small else IMAGENET_NORMALISATION)
+        mean, std = np.array(CIFAR_NORMALISATION if self.small else IMAGENET_NORMALISATION, np.float32)
         return ((resize(images, self.size) - mean) / std).astype(dtype)
 
     def blank(self) -> jax.Array:
@@ -94,7 +94,7 @@ class Architecture:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _freeze(architecture: Architecture, backend: str | None, variables: Variables) -> Variables:
-    return architecture.network(backend).apply(variables, architecture.blank(), mutable="frozen")[1]
+    return dict(architecture.network(backend).apply(variables, architecture.blank(), mutable="frozen")[1])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -72,7 +72,7 @@ def _exhibit(folder: Path, row: dict[str, Any], method: str) -> dict[str, Any]:
         np.asarray(Image.open(path)) for path in (folder / row["clean"], folder / "images" / row["image"])
     )
     delta = example.astype(np.float32) - clean
-    magnified = np.uint8(127.5 + delta * 127.5 / max(np.abs(delta).max(), 1))
+    magnified = (127.5 + delta * 127.5 / max(np.abs(delta).max(), 1)).astype(np.uint8)
     pictures = {"clean": clean, "perturbation, magnified": magnified, "example": example}
     return row | row["methods"][method] | {"pictures": {name: _picture(p) for name, p in pictures.items()}}
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import struct
 from flax.training import train_state
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ntjax import runtime
 from ntjax.data import Dataset, training_batches
@@ -40,7 +41,7 @@ def create_state(
     loss: Callable[..., Any], variables: dict[str, Any], optimiser: optax.GradientTransformation, context: Any = None
 ) -> TrainState:
     params, stats = variables["params"], variables.get("batch_stats", {})
-    return TrainState(np.int32(0), loss, params, optimiser, optimiser.init(params), stats, np.float32(0), context)
+    return TrainState(jnp.int32(0), loss, params, optimiser, optimiser.init(params), stats, jnp.float32(0), context)
 
 
 def batch_sharding() -> NamedSharding:
@@ -56,7 +57,7 @@ def place(tree: Any, sharding: NamedSharding | None = None) -> Any:
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
 def train_step(state: TrainState, batches: list[Any], seed: int, split: NamedSharding) -> TrainState:
     """One update on the concatenated batches of uint8 images and labels."""
-    images, labels = jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), *batches)
+    images, labels = jax.tree.map(lambda *parts: jnp.concatenate(parts), *batches)
     images = jax.lax.with_sharding_constraint(images, split)
     key = jax.random.fold_in(jax.random.key(seed), state.step)
 
@@ -64,7 +65,7 @@ def train_step(state: TrainState, batches: list[Any], seed: int, split: NamedSha
         return state.apply_fn({**state.variables(), "params": params}, state.context, images / 255, labels, key)
 
     (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(state.params)
-    mean = state.loss + (value - state.loss) / jax.numpy.minimum(state.step + 1, 50)
+    mean = state.loss + (value - state.loss) / jnp.minimum(state.step + 1, 50)
     return state.apply_gradients(grads=grads, batch_stats=stats, loss=mean)
 
 

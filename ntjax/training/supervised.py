@@ -107,7 +107,7 @@ class _Loss:
 
 @functools.cache  # An optimiser that is built again makes the step compile again.
 def _optimiser(learning_rate: float, weight_decay: float, steps: int) -> optax.GradientTransformation:
-    def rate(step: jax.Array) -> jax.Array:
+    def rate(step: jax.typing.ArrayLike) -> jax.Array:
         return jnp.interp((step + 0.5) / steps, jnp.array([0, 0.2, 1]), jnp.array([0, learning_rate, 0]))
 
     return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(rate, momentum=0.9, nesterov=True))

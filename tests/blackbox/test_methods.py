@@ -39,7 +39,9 @@ def test_calls_counted_outside_the_oracle_are_the_reported_ones(access):
 
 @pytest.mark.parametrize(("access", "least"), [("scores", 0.8), ("labels", 0.6)])
 def test_guided_search_beats_its_controls_on_trained_networks(demo, access, least):
-    result = ntjax.attack(demo.data, attacked=demo.densenet, protected=demo.vgg, assist=demo.resnet, access=access, queries=30)
+    result = ntjax.attack(
+        demo.data, attacked=demo.densenet, protected=demo.vgg, assist=demo.resnet, access=access, queries=30
+    )
     joint = [method["joint"] for method in result.summary["methods"].values()]
     assert joint[0] >= least * result.eligible.sum() and joint[0] > max(joint[1:])
 
@@ -97,7 +99,9 @@ def planted(**keywords):
 
 
 def test_tc_learns_and_steers_where_a_signal_is_planted():
-    result = planted(setup_queries=600, tc=ntjax.TcOptions("vgg6_narrow", epochs=10, second=1.0, first=0.25, confidence=99))
+    result = planted(
+        setup_queries=600, tc=ntjax.TcOptions("vgg6_narrow", epochs=10, second=1.0, first=0.25, confidence=99)
+    )
     (classifier,) = result.summary["classifiers"]
     assert classifier["held_out"]["right"] >= 0.9 * classifier["held_out"]["examples"] > 50
     assert result.summary["methods"]["bim"]["joint"] == 0 and result.joint.sum() >= 14

@@ -43,7 +43,9 @@ def test_a_python_reference_is_found_in_the_current_folder(command):
         "def service(images): return np.asarray(VGG(images)).argmax(1)\n"
     )
     models = "--config.assist=my_models:make", "--config.protected=my_models:service"
-    printed = command("--config=black_box.py", *models, "--config.access=labels", "--config.queries=2", "--config.data.limit=4")
+    printed = command(
+        "--config=black_box.py", *models, "--config.access=labels", "--config.queries=2", "--config.data.limit=4"
+    )
     assert "my_models:service" in printed and "bim_restarts" in printed
 
 
@@ -97,7 +99,9 @@ def test_every_config_has_every_preset_and_help_explains_every_key(name, command
     assert name in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("error", "shown"), [("MemoryError()", "batch_size"), ("OSError('service down')", "service down")])
+@pytest.mark.parametrize(
+    ("error", "shown"), [("MemoryError()", "batch_size"), ("OSError('service down')", "service down")]
+)
 def test_an_error_in_a_model_is_a_short_message(command, error, shown):
     Path(f"raises_{shown[0]}.py").write_text(f"def model(images): raise {error}")
     with pytest.raises(SystemExit, match=shown):

@@ -29,7 +29,9 @@ def finish(*processes):
 
 
 def verdicts(folder):
-    return [(row["source"], row["verdict"]) for row in csv.DictReader((folder / "examples.csv").read_text().splitlines())]
+    return [
+        (row["source"], row["verdict"]) for row in csv.DictReader((folder / "examples.csv").read_text().splitlines())
+    ]
 
 
 def test_a_stopped_attack_resumes_with_each_image_exactly_once(spawn, command, tmp_path):
@@ -77,7 +79,13 @@ def test_two_give_one_devices_verdicts(on_two, command, tmp_path):
 
 
 def test_two_give_one_devices_training_loss(on_two, command, tmp_path):
-    flags = *TRAIN, "--config.batch_size=15", "--config.epochs=1", "--config.data.limit=60", "--config.learning_rate=0.01"
+    flags = (
+        *TRAIN,
+        "--config.batch_size=15",
+        "--config.epochs=1",
+        "--config.data.limit=60",
+        "--config.learning_rate=0.01",
+    )
     on_two(*flags, "--workdir=two")
     command(*flags, "--workdir=one")
     one, two = (checkpoints.read(tmp_path / name, {"loss": np.float32(0)})["loss"] for name in ("one", "two"))

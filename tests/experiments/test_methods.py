@@ -17,7 +17,9 @@ IMAGES, LABELS = toys.images(A)
 
 
 def attack(**keywords):
-    return ntjax.attack(IMAGES, LABELS, **{"attacked": A, "protected": P, "eps": 24 / 255, "controls": False} | keywords)
+    return ntjax.attack(
+        IMAGES, LABELS, **{"attacked": A, "protected": P, "eps": 24 / 255, "controls": False} | keywords
+    )
 
 
 def test_the_default_succeeds_on_every_eligible_image_where_bim_transfers(demo):
@@ -47,7 +49,9 @@ def test_scaling_a_models_logits_changes_nothing(scale):
 
 def test_a_failure_leaves_the_protected_model_right():
     result = attack(eps=1 / 255, steps=5)
-    assert {row["verdict"] for row in result.rows if row["eligible"] and row["verdict"] != "joint"} == {"attacked_not_fooled"}
+    assert {row["verdict"] for row in result.rows if row["eligible"] and row["verdict"] != "joint"} == {
+        "attacked_not_fooled"
+    }
 
 
 def test_what_low_precision_finds_is_confirmed_and_pursued():
@@ -78,15 +82,23 @@ def test_swapping_a_hidden_model_gives_the_same_images(method, side):
 
 def test_shadows_are_pushed_on_while_the_attacked_model_is_held_near_its_boundary():
     early, pushed = attack(protected=SHADOW), attack(protected_shadows=SHADOW)
-    assert np.mean([r["protected_shadow margin"] for r in pushed.rows]) < np.mean([r["protected margin"] for r in early.rows])
-    assert 0 < np.median([r["attacked margin"] for r in pushed.rows]) < np.median([-r["protected_shadow margin"] for r in pushed.rows])
+    assert np.mean([r["protected_shadow margin"] for r in pushed.rows]) < np.mean(
+        [r["protected margin"] for r in early.rows]
+    )
+    assert (
+        0
+        < np.median([r["attacked margin"] for r in pushed.rows])
+        < np.median([-r["protected_shadow margin"] for r in pushed.rows])
+    )
 
 
 @pytest.mark.parametrize("method", ["rlfe", "adaptive_rlfe"])
 def test_each_attacked_model_can_have_its_own_target(method):
     models = [toys.linear(seed, likeness=0.7) for seed in range(3)]
     images, labels = toys.images(models[0], 15)
-    result = ntjax.attack(images, labels, attacked=models[:2], protected=models[2], targets=[1, 2], method=method, eps=0.5)
+    result = ntjax.attack(
+        images, labels, attacked=models[:2], protected=models[2], targets=[1, 2], method=method, eps=0.5
+    )
     assert result.joint.any() and not result.eligible[np.isin(labels, (1, 2))].any()
     for model, wanted in zip(models, (1, 2, labels[result.joint]), strict=True):
         assert (predict(model, result.images[result.joint]).argmax(1) == wanted).all()
@@ -101,7 +113,14 @@ def test_each_image_can_have_its_own_target():
 @pytest.mark.parametrize(
     "option",
     [{"steps": 1}, {"step_size": 1 / 255}, {"random_start": True}, {"momentum": 1.0}, {"diversity": 1.0}]
-    + [{"smoothing": 3}, {"norm": "l2"}, {"targets": 1}, {"loss": "cross_entropy"}, {"lambdas": [1, 9]}, {"queries": 5}],
+    + [
+        {"smoothing": 3},
+        {"norm": "l2"},
+        {"targets": 1},
+        {"loss": "cross_entropy"},
+        {"lambdas": [1, 9]},
+        {"queries": 5},
+    ],
     ids=str,
 )
 def test_an_option_changes_the_result_or_is_refused(method, option):
@@ -133,7 +152,9 @@ def test_any_run_is_within_its_budget_and_caps_and_agrees_with_a_fresh_scoring(d
     options = {"eps": data.draw(st.floats(1 / 255, 0.9)), "norm": draw("linf", "l2"), "batch_size": 8, "seed": seed}
     if method == "guided":
         options |= {"assist": toys.network(99), "queries": draw(1, 6), "access": draw("scores", "labels")}
-    result = ntjax.attack(images, labels, attacked=models[0], protected=models[1:], method=method, controls=False, **options)
+    result = ntjax.attack(
+        images, labels, attacked=models[0], protected=models[1:], method=method, controls=False, **options
+    )
     delta = (np.float64(result.images) - images).reshape(len(images), -1) / 255
     assert np.linalg.norm(delta, np.inf if options["norm"] == "linf" else 2, axis=1).max() <= options["eps"] + 1e-5
     wrong = np.array([predict(model, result.images).argmax(1) != labels for model in models])

@@ -115,7 +115,9 @@ def test_an_image_folder_keeps_its_paths_and_users_text_stays_text(tmp_path):
     page = (tmp_path / "out/report.html").read_text()
     assert "&lt;i&gt;" in page and "<i>" not in page
     again = ntjax.score(ntjax.data.load("", path=str(tmp_path / "out/images"), class_names=classes), models=[A, P])
-    assert [(r["source"], r["monitored prediction"]) for r in again] == [(r["source"], r["attacked prediction"]) for r in result.rows]
+    assert [(r["source"], r["monitored prediction"]) for r in again] == [
+        (r["source"], r["attacked prediction"]) for r in result.rows
+    ]
 
 
 @pytest.mark.peers
@@ -127,7 +129,12 @@ def test_pytorch_reading_the_saved_pngs_gives_the_same_verdicts(tmp_path, demo):
     io, torch_zoo = pytest.importorskip("torchvision.io"), pytest.importorskip("benchmarks.torch_zoo")
     references = [f"vgg11_narrow@{weight_file('vgg11_narrow', seed)}" for seed in (0, 1)]
     result = ntjax.attack(demo.data, attacked=references[0], protected=references[1], workdir=tmp_path, controls=False)
-    nets = [torch_zoo.normalised(torch_zoo.loaded("vgg11_narrow", load_file(weight_file("vgg11_narrow", seed)))) for seed in (0, 1)]
+    nets = [
+        torch_zoo.normalised(torch_zoo.loaded("vgg11_narrow", load_file(weight_file("vgg11_narrow", seed))))
+        for seed in (0, 1)
+    ]
     for row in result.rows:
         pixels = io.decode_image(str(tmp_path / "images" / row["image"]))[None] / 255
-        assert ([net(pixels).argmax().item() == row["label"] for net in nets] == [False, True]) == (row["verdict"] == "joint")
+        assert ([net(pixels).argmax().item() == row["label"] for net in nets] == [False, True]) == (
+            row["verdict"] == "joint"
+        )

@@ -28,7 +28,10 @@ class Erf(torch.nn.Module):
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    folder, bare = tmp_path_factory.mktemp("onnx"), torch_zoo.loaded("vgg11_narrow", load_file(weight_file("vgg11_narrow", 0)))
+    folder, bare = (
+        tmp_path_factory.mktemp("onnx"),
+        torch_zoo.loaded("vgg11_narrow", load_file(weight_file("vgg11_narrow", 0))),
+    )
     net, free = torch_zoo.normalised(bare), {"dynamic_axes": {"x": {0: "n"}}}
     for name, module, shape, axes in (
         ("float", net, (1, 3, 32, 32), free),

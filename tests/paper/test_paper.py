@@ -22,7 +22,12 @@ def test_every_table_and_figure_comes_out_of_the_demo_and_a_rerun_skips_finished
     spare = [f"--config.networks.{name}=vgg6_narrow" for name in ("resnet18", "vgg11_bn")]
     absent = ("resnet34", "vgg19_bn", "resnet50_shadow", "densenet121_shadow", "resnet50_robust", "densenet121_robust")
     flags = ["--config=paper/all.py", "--config.data.limit=4", "--workdir=out", "--config.epochs=1", *spare]
-    flags += ["--config.setup_queries=400", "--config.queries=3", "--config.tc.model=vgg6_narrow", "--config.tc.epochs=1"]
+    flags += [
+        "--config.setup_queries=400",
+        "--config.queries=3",
+        "--config.tc.model=vgg6_narrow",
+        "--config.tc.epochs=1",
+    ]
     printed = command(*flags, *(f"--config.networks.{name}=" for name in absent))
     for name, rows in zip(reproduction.EXHIBITS, (6, 9, 3, 6, 6, 10, 2, 5), strict=True):
         lines = list(csv.DictReader(Path(f"out/{name}.csv").read_text().splitlines()))

@@ -45,14 +45,21 @@ def test_an_unfinished_checkpoint_is_never_taken_for_a_model(tmp_path):
 def test_a_cached_model_trains_once_for_each_recipe_data_and_seed(monkeypatch):
     fits, fit = [], loop.fit
     monkeypatch.setattr(loop, "fit", lambda *arguments: (fits.append(1), fit(*arguments))[1])
-    cases = [(DATA, RECIPE), (DATA, RECIPE), (DATA, dataclasses.replace(RECIPE, seed=1)), (DATA.take(range(255, -1, -1)), RECIPE)]
+    cases = [
+        (DATA, RECIPE),
+        (DATA, RECIPE),
+        (DATA, dataclasses.replace(RECIPE, seed=1)),
+        (DATA.take(range(255, -1, -1)), RECIPE),
+    ]
     assert len({cache.trained(NET, data, recipe) for data, recipe in cases}) == len(fits) == 3
 
 
 @pytest.mark.parametrize("form", ["online", "fixed"])
 def test_adversarial_training_resists_the_examples_that_it_is_meant_to(form):
     architecture, plain = read_network(f"vgg11_narrow@{weight_file('vgg11_narrow', 0)}", 32)
-    recipe = dataclasses.replace(RECIPE, adversarial=form, attack_steps=1, eps=4 / 255, learning_rate=0.02, augment=False)
+    recipe = dataclasses.replace(
+        RECIPE, adversarial=form, attack_steps=1, eps=4 / 255, learning_rate=0.02, augment=False
+    )
     models = [architecture.classifier(v) for v in (plain, supervised.train(architecture, DATA, recipe, start=plain))]
     examples = ntjax.attack(DATA, attacked=models[0], monitored=models[1], method="fgsm", eps=4 / 255, controls=False)
     fooled = examples.summary["methods"]["fgsm"]["fooled_all"]
@@ -62,7 +69,9 @@ def test_adversarial_training_resists_the_examples_that_it_is_meant_to(form):
 def test_the_papers_shadow_recipe_keeps_all_but_the_last_layer():
     architecture, real = read_network(f"vgg11_narrow@{weight_file('vgg11_narrow', 0)}", 32)
     start = supervised.initial_state(architecture, dataclasses.replace(RECIPE, reset_logits=True), 1, real).params
-    assert [name for name in start if not np.array_equal(start[name]["kernel"], real["params"][name]["kernel"])] == ["classifier"]
+    assert [name for name in start if not np.array_equal(start[name]["kernel"], real["params"][name]["kernel"])] == [
+        "classifier"
+    ]
 
 
 def test_a_shadow_with_the_real_models_name_is_another_training(demo):
