@@ -24,6 +24,7 @@ from ntjax.blackbox.belief import Belief, Point, Prior
 from ntjax.classifier import Classifier
 
 SETUP_STEPS, STAND_IN_STEPS = 3, 12  # Steps on the stand-ins alone, before a set-up query and before an image's first.
+_STAND_IN_QUERIES = 8
 _RIVALS = 9  # The classes that paths head for: the runners-up on the clean image.
 _EACH = (-1, 1, 1, 1)
 
@@ -208,14 +209,39 @@ def propose(task: search.Task, guide: Guided, steps: int) -> GuidedState:
     return state
 
 
-def run(task: search.Task, guide: Guided, oracles: Sequence[search.Scorer], queries: int, warm: int) -> search.Found:
-    """Query each image until it succeeds or has used `queries`."""
+def _search(task: search.Task, guide: Guided, oracles: Sequence[search.Scorer], queries: int, warm: int) -> GuidedState:
     state, rows = propose(task, guide, warm), task.rows()
     for count in range(1, queries + 1):
         answers = search.answers(oracles, state.path.pixels, rows)
         state = task.batcher.update(jax.vmap(guide.weightless().observe), state, answers, rows=rows)
-        rows = np.flatnonzero(np.asarray(state.score) <= 1e-3)
+        rows = _unfinished(state)
         if count == queries or not len(rows):
             break
         state = task.batcher.update(jax.vmap(guide.step), state, rows=rows)
-    return search.found(state.best, state.inner)
+    return state
+
+
+def _unfinished(state: GuidedState) -> np.ndarray:
+    return np.flatnonzero(np.asarray(state.score) <= 1e-3)
+
+
+def run(
+    task: search.Task, guide: Guided, oracles: Sequence[search.Scorer], queries: int, fitted: Guided | None
+) -> search.Found:
+    """Query each image until it succeeds or has used `queries`.
+
+    Stand-ins, if `fitted`, lead the first queries. Where they are wrong they stay wrong, so `guide` then starts afresh.
+    """
+    first = min(queries, _STAND_IN_QUERIES) if fitted else queries
+    state = _search(task, fitted or guide, oracles, first, STAND_IN_STEPS if fitted else 1)
+    found, left = search.found(state.best, state.inner), _unfinished(state)
+    if first < queries and len(left):
+        narrowed: list[search.Scorer] = [functools.partial(_about, oracle, left) for oracle in oracles]
+        again = run(task.take(left), guide, narrowed, queries - first, None)
+        found.pixels[left] = again.pixels
+        found.steps[left] += again.steps
+    return found
+
+
+def _about(oracle: search.Scorer, subset: np.ndarray, pixels: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return oracle(pixels, subset[rows])

@@ -126,14 +126,14 @@ def guided_search(
     signs = jnp.float32([1] * attacked + [-1] * (len(oracles) - attacked))
 
     bim, labels_only = _stepper(options, 0.3125, whole=False), options.access == "labels"
-    guide, warm = guided.Guided(bim, (assist,), signs, labels_only=labels_only), 1
+    guide, fitted = guided.Guided(bim, (assist,), signs, labels_only=labels_only), None
     if setup:
 
         def propose(models: Sequence[Classifier], task: search.Task) -> np.ndarray:
             return np.asarray(guided.propose(task, guide.with_local(models), guided.SETUP_STEPS).path.pixels)
 
-        guide, warm = guide.with_local(distil.stand_ins(assist, setup, propose)), guided.STAND_IN_STEPS
-    return Method(lambda task, remote: guided.run(task, guide, remote, options.queries, warm), oracles)
+        fitted = guide.with_local(distil.stand_ins(assist, setup, propose))
+    return Method(lambda task, remote: guided.run(task, guide, remote, options.queries, fitted), oracles)
 
 
 def classification(
