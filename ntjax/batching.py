@@ -56,7 +56,7 @@ class Batcher:
     size: int
 
     def _run(self, function: Callable[..., Any], trees: tuple, rows: np.ndarray) -> list[tuple[np.ndarray, Any]]:
-        devices, beyond = jax.local_device_count(), len(jax.tree.leaves(trees)[0])
+        devices, beyond = jax.local_device_count(), len(jax.tree.leaves(trees)[0])  # Padding is past the end.
         large, small = (-(-size // devices) * devices for size in (self.size, max(self.size // 8, 1)))
         batches = []
         while len(rows):

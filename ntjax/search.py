@@ -22,7 +22,7 @@ class Task:
 
     images: np.ndarray
     labels: np.ndarray
-    keys: jax.Array
+    keys: np.ndarray
     batcher: Batcher
 
     def rows(self) -> np.ndarray:
@@ -51,18 +51,28 @@ def score(batcher: Batcher, model: Classifier, pixels: np.ndarray) -> np.ndarray
 
 
 @jax.jit
-def image_keys(seed: int, indices: np.ndarray) -> jax.Array:
+def _fold(seed: int, indices: np.ndarray) -> jax.Array:
+    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.PRNGKey(seed), indices)
+
+
+def image_keys(seed: int, indices: np.ndarray) -> np.ndarray:
     """A key that depends on the image's place in the data set, and not on its batch."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(seed), indices)
+    return np.asarray(_fold(seed, indices))
 
 
 @jax.jit
-def start(attack: Any, images: np.ndarray, *others: Any) -> Any:
+def _init(attack: Any, images: np.ndarray, *others: np.ndarray) -> Any:
     return jax.vmap(attack.init)(images / 255, *others)
 
 
-def found(pixels: jax.Array, state: State) -> Found:
-    return Found(np.array(pixels), np.array(state.count), np.array(state.stalled))
+def start(attack: Any, *arrays: np.ndarray) -> Any:
+    """The attack's state for these images, padded to a power of two so that few shapes are compiled."""
+    rows = np.arange(max(1 << (len(arrays[0]) - 1).bit_length(), 32))
+    return _init(attack, *(array.take(rows, 0, mode="clip") for array in arrays))
+
+
+def found(task: Task, pixels: jax.Array, state: State) -> Found:
+    return Found(*(np.array(array)[: len(task.images)] for array in (pixels, state.count, state.stalled)))
 
 
 def answers(scorers: Sequence[Scorer], pixels: jax.Array, rows: np.ndarray) -> np.ndarray:
@@ -85,7 +95,7 @@ def fixed_steps(task: Task, bim: BIM, objective: Objective, steps: int, transfor
         return state
 
     state = task.batcher.update(run, start(bim, task.images, task.keys), task.labels, rows=task.rows())
-    return found(jax.vmap(bim.pixels)(state), state)
+    return found(task, jax.vmap(bim.pixels)(state), state)
 
 
 @jax.jit
@@ -104,8 +114,8 @@ def until_fooled(task: Task, bim: BIM, objective: Objective, steps: int, goal: f
     state, rows = start(bim, task.images, task.keys), task.rows()
     for count in range(steps):
         state = task.batcher.update(step, state, task.labels, rows=rows)
-        rows = np.flatnonzero(np.asarray(state.count) > count)
-    return found(jax.vmap(bim.pixels)(state), state)
+        rows = rows[np.asarray(state.count)[rows] > count]
+    return found(task, jax.vmap(bim.pixels)(state), state)
 
 
 def adaptive(task: Task, attack: AdaptiveRLFE, steps: int, checks: Sequence[Scorer], pushing: int = 0) -> Found:
@@ -126,8 +136,8 @@ def adaptive(task: Task, attack: AdaptiveRLFE, steps: int, checks: Sequence[Scor
     state = batcher.update(push, start(rule, task.images, task.labels, task.keys), rows=rows)
     for count in range(unchecked, steps + 1):
         state = batcher.update(jax.vmap(rule.observe), state, answers(checks, state.pixels, rows), rows=rows)
-        rows = np.flatnonzero(~np.asarray(jax.vmap(rule.finished)(state)))
+        rows = rows[~np.asarray(jax.vmap(rule.finished)(state))[rows]]
         if count == steps or not len(rows):
             break
         state = batcher.update(jax.vmap(functools.partial(attack.step, observed=True)), state, rows=rows)
-    return found(state.best, state.inner)
+    return found(task, state.best, state.inner)

@@ -214,15 +214,15 @@ def _search(task: search.Task, guide: Guided, oracles: Sequence[search.Scorer], 
     for count in range(1, queries + 1):
         answers = search.answers(oracles, state.path.pixels, rows)
         state = task.batcher.update(jax.vmap(guide.weightless().observe), state, answers, rows=rows)
-        rows = _unfinished(state)
+        rows = _unfinished(state, rows)
         if count == queries or not len(rows):
             break
         state = task.batcher.update(jax.vmap(guide.step), state, rows=rows)
     return state
 
 
-def _unfinished(state: GuidedState) -> np.ndarray:
-    return np.flatnonzero(np.asarray(state.score) <= 1e-3)
+def _unfinished(state: GuidedState, rows: np.ndarray) -> np.ndarray:
+    return rows[np.asarray(state.score)[rows] <= 1e-3]
 
 
 def run(
@@ -234,7 +234,7 @@ def run(
     """
     first = min(queries, _STAND_IN_QUERIES) if fitted else queries
     state = _search(task, fitted or guide, oracles, first, STAND_IN_STEPS if fitted else 1)
-    found, left = search.found(state.best, state.inner), _unfinished(state)
+    found, left = search.found(task, state.best, state.inner), _unfinished(state, task.rows())
     if first < queries and len(left):
         narrowed: list[search.Scorer] = [functools.partial(_about, oracle, left) for oracle in oracles]
         again = run(task.take(left), guide, narrowed, queries - first, None)

@@ -30,7 +30,7 @@ def until_valid(
     rows, goal = task.rows(), np.arange(len(oracles)) < attacked
     found = search.Found(task.images.copy(), np.zeros(len(rows), np.int32), np.zeros(len(rows), bool))
     for attempt in range(queries):
-        keys = jax.vmap(jax.random.fold_in, (0, None))(task.keys, attempt)
+        keys = np.asarray(jax.vmap(jax.random.fold_in, (0, None))(task.keys, attempt))
         proposal = propose(replace(task, keys=keys).take(rows), attempt)
         found.pixels[rows] = proposal.pixels
         found.steps[rows] += proposal.steps

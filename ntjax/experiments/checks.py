@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,8 +12,8 @@ from ntjax.batching import Batcher
 from ntjax.classifier import NO_GRADIENTS
 from ntjax.data import Batch, Dataset, check_labels
 from ntjax.errors import UsageError, require
-from ntjax.experiments.cast import Model
-from ntjax.models.adapters import Adapted
+from ntjax.experiments.cast import Cast, Model
+from ntjax.models.adapters import LABEL_LOGIT, Adapted
 
 log = logging.getLogger(__name__)
 
@@ -76,3 +77,26 @@ def check_gradients(model: Model, shape: tuple[int, ...]) -> None:
             jax.eval_shape(jax.grad(lambda x: model.classifier(x).sum()), np.zeros((1, *shape), np.float32))
         except (ValueError, TypeError, NotImplementedError) as error:
             raise UsageError(f"{model.name} {NO_GRADIENTS}") from error
+
+
+def check_scores(models: Sequence[Model], logits: Sequence[np.ndarray]) -> None:
+    """Refuse a remote model whose scores are only its labels in disguise."""
+    for model, values in zip(models, logits, strict=True):
+        one_hot = model.role in ("attacked", "protected") and np.isin(values, (0, LABEL_LOGIT)).all()
+        require(not one_hot, f"{model.name} gives only labels. Set access to labels.")
+
+
+def target_table(targets: Any, cast: Cast, images: int, classes: int) -> np.ndarray:
+    """The targets as a row for each image, of one class or of one for each attacked model."""
+    table, attacked = np.asarray(targets), len(cast.having("attacked"))
+    valid = table.dtype.kind in "iu" and table.min() >= 0 and table.max() < classes
+    require(valid, f"The targets must be classes from 0 to {classes - 1}.")
+    table = table[:, None] if table.shape == (images,) and images != attacked else np.atleast_2d(table)
+    width = table.shape[1]
+    fits = (
+        table.ndim == 2
+        and len(table) in (1, images)
+        and (width == 1 or width == attacked == len(cast.visible("attacked")))
+    )
+    require(fits, "Give one target, or one for each attacked model, for all images or for each.")
+    return np.broadcast_to(table.astype(np.int32), (images, width))

@@ -39,7 +39,7 @@ class Judge:
         found = margins(logits, labels[:, None])
         fooled = found > 0
         if targets is not None:
-            for role in ("attacked", "attacked_shadows"):
+            for role in {"attacked", "attacked_shadows"} & {model.role for model in self.models}:
                 fooled[:, self.having(role)] = margins(logits[:, self.having(role)], targets) < 0
         return Scores(logits.argmax(-1), found, fooled)
 

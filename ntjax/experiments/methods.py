@@ -130,7 +130,8 @@ def guided_search(
     if setup:
 
         def propose(models: Sequence[Classifier], task: search.Task) -> np.ndarray:
-            return np.asarray(guided.propose(task, guide.with_local(models), guided.SETUP_STEPS).path.pixels)
+            state = guided.propose(task, guide.with_local(models), guided.SETUP_STEPS)
+            return np.asarray(state.path.pixels)[task.rows()]
 
         fitted = guide.with_local(distil.stand_ins(assist, setup, propose))
     return Method(lambda task, remote: guided.run(task, guide, remote, options.queries, fitted), oracles)

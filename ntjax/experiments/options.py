@@ -109,6 +109,12 @@ class Options:
     def targeted(self) -> bool:
         return np.size(self.targets) > 0
 
+    def record(self) -> dict[str, Any]:
+        """The options that decide the results, as JSON values."""
+        values = {name: value for name, value in vars(self).items() if name != "batch_size"}
+        values |= {"tc": dataclasses.asdict(self.tc), "loss": getattr(self.loss, "__name__", str(self.loss))}
+        return {name: np.asarray(value).tolist() for name, value in values.items()}
+
     def for_method(self, default: str, also: Sequence[str] = ()) -> "Options":
         """These options with their method filled in. One that is set and would have no effect is refused."""
         method = self.method or default

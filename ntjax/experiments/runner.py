@@ -1,7 +1,6 @@
 """The one runner: check the models, then stream chunks of images through the methods and the judge."""
 
 import dataclasses
-import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,15 +14,12 @@ from tqdm import tqdm
 from ntjax import runtime, search
 from ntjax.batching import Batcher, default_batch_size, replicate
 from ntjax.data import Batch, Dataset
-from ntjax.errors import UsageError, require
 from ntjax.experiments import checks, settings
 from ntjax.experiments.cast import Cast
 from ntjax.experiments.judge import Judge, columns
 from ntjax.experiments.methods import Method
 from ntjax.experiments.options import Options
 from ntjax.storage import digest
-
-log = logging.getLogger(__name__)
 
 BATCHES_PER_CHUNK = 16
 
@@ -37,20 +33,16 @@ class Part:
     pixels: np.ndarray
 
 
-def _no_spare_images() -> Dataset:
-    raise UsageError("Set-up queries need other images than the evaluated ones. Pass train_data.")
-
-
 class Experiment:
-    """Checked and ready to run."""
+    """Checked and ready to run. `spare` opens the images that set-up queries may be about."""
 
     def __init__(
         self,
         cast: Cast,
         data: Dataset,
         options: Options,
-        release: bool = False,
-        spare: Callable[[], Dataset] = _no_spare_images,
+        release: bool,
+        spare: Callable[[], Dataset],
         check_accuracy: bool = True,
     ) -> None:
         runtime.prepare()
@@ -58,47 +50,16 @@ class Experiment:
             cast = Cast(tuple(dataclasses.replace(m, classifier=replicate(m.classifier)) for m in cast.models))
         self.data, self.batcher = data, Batcher(options.batch_size or default_batch_size(data.shape))
         self.judge = Judge(cast.models, self.batcher)
-        if release or cast.having("assist"):
-            self.plan = (settings.release_check if release else settings.black_box)(
-                cast, data, options, self.batcher, spare
-            )
-        else:
-            self.plan = settings.with_gradients(cast, data, options)
+        self.plan = settings.plan(cast, data, options, release, self.batcher, spare)
         self._sampled = checks.check_models(cast.models, data, self.batcher, check_accuracy)
-        self.check_calls = len(self._sampled[0]) + 1
-        for model, logits in zip(cast.models, self._sampled, strict=True):
-            only_labels = not model.classifier.differentiable and np.isin(logits, (0, 10)).all()
-            asked = model.role in ("attacked", "protected") and self.plan.setting == "black_box"
-            require(
-                not (only_labels and asked and options.access == "scores"),
-                f"{model.name} gives only labels. Set access to labels.",
-            )
-        self._targets = self._check_targets(cast) if options.targeted else None
-
-    def _check_targets(self, cast: Cast) -> np.ndarray:
-        targets, classes = np.asarray(self.plan.options.targets), self._sampled[0].shape[1]
-        valid = targets.dtype.kind in "iu" and targets.min() >= 0 and targets.max() < classes
-        require(valid, f"The targets must be classes from 0 to {classes - 1}.")
-        counts = {len(cast.having("attacked")), len(cast.visible("attacked"))}
-        targets = targets[:, None] if targets.shape == (len(self.data),) and counts != {len(self.data)} else targets
-        targets = np.atleast_2d(targets).astype(np.int32)
-        fits = (
-            targets.ndim == 2
-            and len(targets) in (1, len(self.data))
-            and counts <= {targets.shape[1]} | (counts if targets.shape[1] == 1 else set())
-        )
-        require(fits, "Give one target, or one for each attacked model, for all images or for each.")
-        return np.broadcast_to(targets, (len(self.data), targets.shape[1]))
+        if self.plan.setting == "black_box" and options.access == "scores":
+            checks.check_scores(cast.models, self._sampled)
+        self._targets = None
+        if options.targeted:
+            self._targets = checks.target_table(options.targets, cast, len(data), self._sampled[0].shape[1])
 
     def identity(self) -> dict[str, Any]:
         """All that decides the results. A model whose weights are hidden is known by its answers."""
-        options = {field.name: getattr(self.plan.options, field.name) for field in dataclasses.fields(Options)}
-        options |= {
-            "tc": dataclasses.asdict(options["tc"]),
-            "loss": getattr(options["loss"], "__name__", options["loss"]),
-        }
-        options |= {name: np.asarray(options[name]).tolist() for name in ("lambdas", "targets")}
-        del options["batch_size"]
         models = [
             {"name": model.name, "role": model.role, "weights": model.fingerprint or digest(logits.round(2) + 0.0)}
             for model, logits in zip(self.judge.models, self._sampled, strict=True)
@@ -107,7 +68,7 @@ class Experiment:
             "data": self.data.fingerprint(),
             "setup_data": self.plan.setup_data and self.plan.setup_data.fingerprint(),
         }
-        return {"setting": self.plan.setting, "options": options, "models": models, **data}
+        return {"setting": self.plan.setting, "options": self.plan.options.record(), "models": models, **data}
 
     def parts(self, methods: dict[str, Method], done: Sequence[int] = ()) -> Iterator[tuple[np.ndarray, Part]]:
         """Attack this process's share of the positions that are not `done`. The next chunk is read meanwhile."""
@@ -170,7 +131,7 @@ class Experiment:
             "labelled": self.data.labelled,
             "class_names": list(self.data.class_names),
             "setup_queries": max((oracle.setup_spent for oracle in method.oracles), default=0),
-            "check_calls": self.check_calls,
+            "check_calls": len(self._sampled[0]) + 1,
             "device": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
             "versions": {name: metadata.version(name) for name in ("ntjax", "jax", "flax")},
         }  # fmt: skip

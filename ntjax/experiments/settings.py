@@ -84,6 +84,7 @@ def black_box(cast: Cast, data: Dataset, options: Options, batcher: Batcher, spa
     if options.setup_queries:
         most = setup.MAX_BYTES // int(np.prod(data.shape))
         require(options.setup_queries <= most, f"Set-up queries are held in memory. At this image size, use {most}.")
+        require(jax.process_count() == 1, "Set-up queries take one process. Leave out distributed.")
         pool = spare()
         if options.method == "tc" and options.tc.per_class:
             pool = pool.take(np.flatnonzero(np.isin(pool.source.read_labels(pool.indices), classes)))
@@ -131,3 +132,13 @@ def release_check(cast: Cast, data: Dataset, options: Options, batcher: Batcher,
     method = methods.adaptive(options, [stand_in], old, [True, True], _oracles([new], options, batcher))
     built = _with_controls(options, method, methods.white_box_controls(options, [stand_in]))
     return Plan("release_check", options, lambda _: built)
+
+
+def plan(
+    cast: Cast, data: Dataset, options: Options, release: bool, batcher: Batcher, spare: Callable[[], Dataset]
+) -> Plan:
+    if release:
+        return release_check(cast, data, options, batcher, spare)
+    return (
+        black_box(cast, data, options, batcher, spare) if cast.having("assist") else with_gradients(cast, data, options)
+    )

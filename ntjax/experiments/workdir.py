@@ -107,7 +107,7 @@ def _finish(folder: Path, experiment: Experiment, header: dict[str, Any]) -> Non
         stray.unlink()
     with whole_file(folder / "report.html") as scratch:
         scratch.write_bytes(page.render(folder, results))
-    write_text(folder / "results.json", json.dumps(results, indent=1))
+    write_text(folder / "results.json", json.dumps(results, indent=1, default=str))
 
 
 def _wait_for_others(name: str) -> None:

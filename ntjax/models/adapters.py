@@ -16,6 +16,8 @@ from ntjax.errors import UsageError, choose, import_extra, require
 from ntjax.models.zoo import resize
 from ntjax.storage import digest
 
+LABEL_LOGIT = 10  # A model that gives only a label has this logit for it, and zero for the others.
+
 
 @dataclasses.dataclass(frozen=True)
 class Adapted:
@@ -75,7 +77,7 @@ def from_predictor(function: Callable[[np.ndarray], Any], num_classes: int = 0, 
         out = np.asarray(function(np.ascontiguousarray(images)))
         if out.ndim == 1 and out.dtype.kind in "iu":
             require(((out >= 0) & (out < num_classes)).all(), f"A model's label is not below {num_classes=}.")
-            return (out[:, None] == np.arange(num_classes)).astype(np.float32) * 10
+            return (out[:, None] == np.arange(num_classes)).astype(np.float32) * LABEL_LOGIT
         return out.astype(np.float32)
 
     return Classifier(Adapted(apply, **processing), differentiable=False)

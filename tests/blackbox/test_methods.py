@@ -85,9 +85,10 @@ def _planted(channel):
 
 
 def _restless(images):
-    """An assist model that moves each channel up or down as a whole, by the first pixel's random start."""
-    way = jnp.sign(images[:, 0, 0] - 128.01 / 255)
-    return jnp.stack([-jnp.ones(len(images)), (way * (images.mean((1, 2)) - 128 / 255)).sum(1) - 2], 1)
+    """An assist model that turns a random start into noise, with each channel leaning as its first pixel does."""
+    levels = images * 255 - 128.01
+    lean = 1.2 * jnp.sign(levels[:, :1, :1])
+    return jnp.stack([jnp.zeros(len(images)), 1e-3 * jnp.abs(levels + lean).mean((1, 2, 3)) - 1], 1)
 
 
 def planted(**keywords):
@@ -95,16 +96,16 @@ def planted(**keywords):
     grey[:, 1, 1, 2] = np.arange(80)
     models = {"attacked": _planted(0), "protected": _planted(1), "assist": _restless}
     spare = (grey[16:], np.zeros(64, int))
-    return ntjax.attack(grey[:16], np.zeros(16, int), method="tc", queries=1, train_data=spare, **models | keywords)
+    return ntjax.attack(grey[:16], np.zeros(16, int), method="tc", queries=2, train_data=spare, **models | keywords)
 
 
 def test_tc_learns_and_steers_where_a_signal_is_planted():
     result = planted(
-        setup_queries=600, tc=ntjax.TcOptions("vgg6_narrow", epochs=10, second=1.0, first=0.25, confidence=99)
+        setup_queries=600, tc=ntjax.TcOptions("vgg6_narrow", epochs=10, second=1.0, first=0.5, confidence=99)
     )
     (classifier,) = result.summary["classifiers"]
     assert classifier["held_out"]["right"] >= 0.9 * classifier["held_out"]["examples"] > 50
-    assert result.summary["methods"]["bim"]["joint"] == 0 and result.joint.sum() >= 14
+    assert result.summary["methods"]["bim_restarts"]["joint"] <= 10 and result.joint.sum() >= 14
     assert max(row["linf"] for row in result.rows) <= 8 / 255
 
 

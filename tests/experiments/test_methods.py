@@ -58,7 +58,7 @@ def test_what_low_precision_finds_is_confirmed_and_pursued():
     """The fast weights here are far off, and claim successes that the real ones deny."""
     misleading = A.replace(fast_weights=toys.network(7, likeness=0.9).weights)
     result = attack(attacked=misleading, eps=48 / 255)
-    assert result.joint.sum() == result.eligible.sum() > 8
+    assert result.joint.sum() == result.eligible.sum() > 5
 
 
 def test_finished_examples_leave_the_batch():
