@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -64,13 +65,16 @@ def spawn(tmp_path):
     def start(*arguments, **environment):
         arguments = [sys.executable, ROOT / "main.py", *map(str, arguments)]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        # A shell's background job ignores Ctrl-C, and its children would too.
+        previous = signal.signal(signal.SIGINT, signal.default_int_handler)
         started.append(subprocess.Popen(arguments, cwd=tmp_path, env=os.environ | environment, **output))
+        signal.signal(signal.SIGINT, previous)
         return started[-1]
 
     yield start
     for process in started:
         process.kill()
-        process.communicate()
+        process.wait()
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def announce(architecture: Architecture, data: Dataset, recipe: Recipe) -> None:
         began = time.perf_counter()
         state = jax.block_until_ready(loop.train_step(state, batch, recipe.seed, loop.batch_sharding()))
     minutes = (time.perf_counter() - began) * steps / 60
-    duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{minutes:.1f} minutes"
+    duration = f"{minutes / 60:.1f} hours" if minutes > 90 else f"{max(minutes, 0.1):.1f} minutes"
     log.info(f"That takes about {duration} on this {jax.default_backend().upper()}. If stopped, it resumes.")
 
 

@@ -89,4 +89,4 @@ def test_two_give_one_devices_training_loss(on_two, command, tmp_path):
     on_two(*flags, "--workdir=two")
     command(*flags, "--workdir=one")
     one, two = (checkpoints.read(tmp_path / name, {"loss": np.float32(0)})["loss"] for name in ("one", "two"))
-    assert one == pytest.approx(two, rel=1e-4)
+    assert float(one) == pytest.approx(float(two), rel=1e-4)
