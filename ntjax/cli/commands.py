@@ -102,6 +102,7 @@ def _train(config: ConfigDict, folder: Path) -> str:
         cache.announce(architecture, data, recipe)
     model = architecture.classifier(supervised.train(architecture, data, recipe, folder, start))
     lines = [f"Use it as {architecture.name}@{folder}"]
+    # An image folder without splits is the same images under either name.
     if held_out and held_out.fingerprint() != _data(config, limit=0, offset=0).fingerprint():
         batcher, batches = Batcher(default_batch_size(data.shape)), map(held_out.read, chunks(np.arange(len(held_out))))
         right = sum(int((search.score(batcher, model, b.images).argmax(1) == b.labels).sum()) for b in batches)

@@ -26,7 +26,7 @@ def attack(images=IMAGES, labels=LABELS, **keywords):
         {"batch_size": 7},
         {"attacked": (A.apply, A.weights), "protected": (lambda x: P(x),)},
     ],
-    ids=str,
+    ids=",".join,
 )
 def test_other_forms_give_the_same_result(keywords):
     result, usual = attack(**keywords), attack()

@@ -126,7 +126,7 @@ def test_pytorch_reading_the_saved_pngs_gives_the_same_verdicts(tmp_path, demo):
 
     from ntjax.training.demo import weight_file
 
-    io, torch_zoo = pytest.importorskip("torchvision.io"), pytest.importorskip("benchmarks.torch_zoo")
+    torch, torch_zoo = pytest.importorskip("torch"), pytest.importorskip("benchmarks.torch_zoo")
     references = [f"vgg11_narrow@{weight_file('vgg11_narrow', seed)}" for seed in (0, 1)]
     result = ntjax.attack(demo.data, attacked=references[0], protected=references[1], workdir=tmp_path, controls=False)
     nets = [
@@ -134,7 +134,7 @@ def test_pytorch_reading_the_saved_pngs_gives_the_same_verdicts(tmp_path, demo):
         for seed in (0, 1)
     ]
     for row in result.rows:
-        pixels = io.decode_image(str(tmp_path / "images" / row["image"]))[None] / 255
+        pixels = torch.tensor(np.array(Image.open(tmp_path / "images" / row["image"]))).permute(2, 0, 1)[None] / 255
         assert ([net(pixels).argmax().item() == row["label"] for net in nets] == [False, True]) == (
             row["verdict"] == "joint"
         )
