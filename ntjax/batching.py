@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from ntjax.classifier import Classifier
 
 Tree = TypeVar("Tree")
 
@@ -51,13 +53,21 @@ def _put(tree: Any, rows: np.ndarray, values: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Batcher:
-    """Rows go in batches of `size`, and a few stragglers in batches an eighth as large."""
+    """Rows go in batches of `size`, and a few stragglers in batches that are `shrink` times smaller."""
 
     size: int
+    shrink: int = 8
+
+    @classmethod
+    def fitting(cls, shape: tuple[int, ...], models: Sequence[Classifier], size: int = 0) -> "Batcher":
+        """For these models and images. Tiny networks keep one shape: padding costs them less than compiling another."""
+        weights = [sum(map(np.size, jax.tree.leaves(model.weights))) for model in models]
+        tiny = shape[0] * shape[1] <= 64**2 and all(0 < count < 3e6 for count in weights)
+        return cls(size or default_batch_size(shape), 1 if tiny else 8)
 
     def _run(self, function: Callable[..., Any], trees: tuple, rows: np.ndarray) -> list[tuple[np.ndarray, Any]]:
         devices, beyond = jax.local_device_count(), len(jax.tree.leaves(trees)[0])  # Padding is past the end.
-        large, small = (-(-size // devices) * devices for size in (self.size, max(self.size // 8, 1)))
+        large, small = (-(-size // devices) * devices for size in (self.size, max(self.size // self.shrink, 1)))
         batches = []
         while len(rows):
             size = large if 2 * len(rows) > large else small

@@ -12,7 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ntjax import runtime, search
-from ntjax.batching import Batcher, default_batch_size, replicate
+from ntjax.batching import Batcher, replicate
 from ntjax.data import Batch, Dataset
 from ntjax.experiments import checks, settings
 from ntjax.experiments.cast import Cast
@@ -48,7 +48,8 @@ class Experiment:
         runtime.prepare()
         if jax.local_device_count() > 1:
             cast = Cast(tuple(dataclasses.replace(m, classifier=replicate(m.classifier)) for m in cast.models))
-        self.data, self.batcher = data, Batcher(options.batch_size or default_batch_size(data.shape))
+        self.data = data
+        self.batcher = Batcher.fitting(data.shape, [model.classifier for model in cast.models], options.batch_size)
         self.judge = Judge(cast.models, self.batcher)
         self.plan = settings.plan(cast, data, options, release, self.batcher, spare)
         self._sampled = checks.check_models(cast.models, data, self.batcher, check_accuracy)

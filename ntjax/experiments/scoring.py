@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ntjax.batching import Batcher, default_batch_size
+from ntjax.batching import Batcher
 from ntjax.data import Dataset
 from ntjax.data.dataset import chunks
 from ntjax.errors import require
@@ -20,7 +20,7 @@ from ntjax.storage import claim, write_text
 
 def rows(models: Sequence[Model], data: Dataset, skipped: list[Any], batch_size: int = 0) -> Iterator[dict[str, Any]]:
     require(models, "There is no model to score with. Name one in monitored.")
-    judge = Judge(numbered(models), Batcher(batch_size or default_batch_size(data.shape)))
+    judge = Judge(numbered(models), Batcher.fitting(data.shape, [model.classifier for model in models], batch_size))
     checks.check_models(judge.models, data, judge.batcher, accuracy=False)
     for positions in chunks(np.arange(len(data)), 16 * judge.batcher.size):
         batch = data.read(positions)

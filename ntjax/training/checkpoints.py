@@ -66,8 +66,7 @@ def is_finished(folder: Path) -> bool:
 
 def read(folder: Path, like: Any) -> Any:
     require(is_finished(folder), f"The training in {folder} is unfinished. Run its command again to finish it.")
-    placement = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    placement = jax.device_put(0, jax.local_devices()[0]).sharding
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement), like)
     with contextlib.closing(Checkpoints(folder, read_only=True)) as checkpoints:
-        return checkpoints.restore(
-            jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placement), like)
-        )
+        return jax.device_get(checkpoints.restore(shapes))

@@ -15,7 +15,8 @@ def relative_error(ours, theirs):
 
 
 def assert_matches(model, net, size):
-    images = torch.rand(1 if size > 32 else 2, size, size, 3, requires_grad=True)
+    # A ReLU input within rounding of zero can fall either way. At 32 px one such unit is 1% of an image's gradient.
+    images = torch.rand(1 if size > 32 else 16, size, size, 3, requires_grad=True)
     expected = net(images.permute(0, 3, 1, 2))
     mix = torch.randn_like(expected)
     expected.backward(mix)
