@@ -18,7 +18,8 @@ from ntjax.classifier import Classifier
 from ntjax.experiments.options import Options
 
 PAPER_STEPS = 10
-_HELD = 10.0  # Beside shadows, a real model's margin counts this much, so it is held just past its boundary.
+_HELD = 40.0  # Beside shadows, a real model's margin counts this much, so it is held just past its boundary.
+_SHADOW_MOMENTUM = 0.7  # What is gained on a shadow with momentum carries over better to the real model.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +83,7 @@ def adaptive(
     lambdas = [_HELD if known and pushing else 1.0 for known in real]
     objective = reversed_ensemble(attacked, protected, lambdas=lambdas, targeted=options.targeted)
     bim = _stepper(options, 0.25, whole=False)
+    bim = bim.replace(momentum=options.momentum or _SHADOW_MOMENTUM) if pushing else bim
     attack = AdaptiveRLFE(bim, objective, transform=functools.partial(_transform, options))
 
     def run(task: search.Task, remote: Sequence[search.Scorer]) -> search.Found:

@@ -43,7 +43,7 @@ class Options:
         lambdas: Eq. 2's weights: the attacked models', then the protected models'.
         targets: The class to be predicted: one, or one for each attacked model. In Python, also a row per image.
         random_start: Start anywhere within the budget, as PGD does.
-        momentum: The velocity's decay (MI), such as 1.0.
+        momentum: The velocity's decay (MI), such as 1.0. adaptive_rlfe with shadows takes 0.7.
         nesterov: Look ahead along the velocity (NI). It needs momentum.
         diversity: The probability of a random shrink and pad at each step (DI), such as 0.5.
         smoothing: The odd side of a Gaussian that blurs the gradient (TI), such as 15.
