@@ -50,7 +50,9 @@ def smoothed(direction: Direction, size: int = 15) -> Direction:
     kernel = np.exp(-0.5 * np.linspace(-3, 3, size) ** 2)
 
     def blur(side: int) -> np.ndarray:
-        return np.sum([w * np.eye(side, k=i - size // 2) for i, w in enumerate(kernel / kernel.sum())], 0, np.float32)
+        return np.array(
+            [w * np.eye(side, k=i - size // 2) for i, w in enumerate(kernel / kernel.sum())], np.float32
+        ).sum(0)
 
     def blurred(image: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         vector, seen = direction(image, key)
