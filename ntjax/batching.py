@@ -57,13 +57,16 @@ class Batcher:
 
     size: int
     shrink: int = 8
+    overlap: bool = True  # Whether two batches are in flight.
 
     @classmethod
     def fitting(cls, shape: tuple[int, ...], models: Sequence[Classifier], size: int = 0) -> "Batcher":
         """For these models and images. Tiny networks keep one shape: padding costs them less than compiling another."""
         weights = [sum(map(np.size, jax.tree.leaves(model.weights))) for model in models]
         tiny = shape[0] * shape[1] <= 64**2 and all(0 < count < 3e6 for count in weights)
-        return cls(size or default_batch_size(shape), 1 if tiny else 8)
+        # A model from outside the zoo may call back into Python, and two callbacks at once can deadlock XLA's CPU pool.
+        from_zoo = all(model.features or not model.differentiable for model in models)
+        return cls(size or default_batch_size(shape), 1 if tiny else 8, from_zoo)
 
     def _run(self, function: Callable[..., Any], trees: tuple, rows: np.ndarray) -> list[tuple[np.ndarray, Any]]:
         devices, beyond = jax.local_device_count(), len(jax.tree.leaves(trees)[0])  # Padding is past the end.
@@ -81,7 +84,7 @@ class Batcher:
             taken = jax.device_put([take(tree) for tree in trees], _sharding("batch"))
             return batch, jax.block_until_ready(function(*taken))
 
-        return list(_IN_FLIGHT.map(run, batches))
+        return list((_IN_FLIGHT.map if self.overlap else map)(run, batches))
 
     def collect(self, function: Callable[..., Any], *trees: Any, rows: np.ndarray | None = None) -> Any:
         """`function` of the rows (all by default), as NumPy arrays without the padding."""

@@ -48,7 +48,7 @@ def figure_2(study: Study) -> Iterator[Line]:
         study.row(method, published.TABLE_2[0])
         folders[method] = study.place(method, attacked=[R50], protected=[V16])
     data = study.loader.data
-    batcher = Batcher(study.options.batch_size or default_batch_size(data.shape))
+    batcher = Batcher(study.options.batch_size or default_batch_size(data.shape), overlap=False)
     models = {
         name: functools.partial(search.score, batcher, study.model(name, "monitored").classifier) for name in (R50, V16)
     }

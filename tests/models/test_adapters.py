@@ -82,3 +82,12 @@ def test_a_timm_transformer_brings_its_own_size_and_normalisation(demo):
     )
     expected = net.eval()((inputs - 0.5) / 0.5).detach()
     np.testing.assert_allclose(ntjax.from_torch(net)(demo.images[:2] / np.float32(255)), expected, atol=1e-4)
+
+
+@pytest.mark.peers
+def test_several_large_batches_through_pytorch_finish(rng):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    nets = [torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 224 * 224, 2)) for _ in range(2)]
+    result = ntjax.attack(rng.integers(0, 256, (8, 224, 224, 3), np.uint8), attacked=nets[0], protected=nets[1])
+    assert len(result.images) == 8 and result.joint.sum() == result.eligible.sum()
