@@ -68,6 +68,11 @@ class Batcher:
         from_zoo = all(model.features or not model.differentiable for model in models)
         return cls(size or default_batch_size(shape), 1 if tiny else 8, from_zoo)
 
+    @property
+    def chunk(self) -> int:
+        """How many images are held and worked on together."""
+        return 16 * self.size
+
     def _run(self, function: Callable[..., Any], trees: tuple, rows: np.ndarray) -> list[tuple[np.ndarray, Any]]:
         devices, beyond = jax.local_device_count(), len(jax.tree.leaves(trees)[0])  # Padding is past the end.
         large, small = (-(-size // devices) * devices for size in (self.size, max(self.size // self.shrink, 1)))

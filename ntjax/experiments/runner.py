@@ -21,8 +21,6 @@ from ntjax.experiments.methods import Method
 from ntjax.experiments.options import Options
 from ntjax.storage import digest
 
-BATCHES_PER_CHUNK = 16
-
 
 @dataclasses.dataclass(frozen=True)
 class Part:
@@ -73,7 +71,7 @@ class Experiment:
 
     def parts(self, methods: dict[str, Method], done: Sequence[int] = ()) -> Iterator[tuple[np.ndarray, Part]]:
         """Attack this process's share of the positions that are not `done`. The next chunk is read meanwhile."""
-        size, todo = BATCHES_PER_CHUNK * self.batcher.size, np.setdiff1d(np.arange(len(self.data)), done)
+        size, todo = self.batcher.chunk, np.setdiff1d(np.arange(len(self.data)), done)
         todo = todo[todo % jax.process_count() == jax.process_index()]
         chunks = [todo[start : start + size] for start in range(0, len(todo), size)]
         with ThreadPoolExecutor(1) as reader, tqdm(total=len(todo), unit="image", disable=None) as bar:

@@ -22,7 +22,7 @@ def rows(models: Sequence[Model], data: Dataset, skipped: list[Any], batch_size:
     require(models, "There is no model to score with. Name one in monitored.")
     judge = Judge(numbered(models), Batcher.fitting(data.shape, [model.classifier for model in models], batch_size))
     checks.check_models(judge.models, data, judge.batcher, accuracy=False)
-    for positions in chunks(np.arange(len(data)), 16 * judge.batcher.size):
+    for positions in chunks(np.arange(len(data)), judge.batcher.chunk):
         batch = data.read(positions)
         skipped += batch.skipped
         if len(batch.images):

@@ -36,7 +36,7 @@ class Plan:
 
 def _oracles(models: list[Model], options: Options, batcher: Batcher) -> list[Oracle]:
     caps = options.access, options.queries, options.setup_queries
-    return [Oracle(functools.partial(search.score, batcher, m.classifier), *caps, 16 * batcher.size) for m in models]
+    return [Oracle(functools.partial(search.score, batcher, m.classifier), *caps, batcher.chunk) for m in models]
 
 
 def _differentiable(models: list[Model], data: Dataset) -> list[Classifier]:
@@ -104,8 +104,6 @@ def black_box(cast: Cast, data: Dataset, options: Options, batcher: Batcher, spa
 
 
 def _stand_in(model: Model, data: Dataset) -> Classifier:
-    if model.classifier.differentiable:
-        return model.classifier
     built = onnx_files.stand_in(model.classifier)
     try:
         jax.eval_shape(built, np.zeros((1, *data.shape), np.float32))

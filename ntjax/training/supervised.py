@@ -129,7 +129,7 @@ def _fixed_examples(architecture: Architecture, variables: Variables, data: Data
     chosen = np.random.default_rng(recipe.seed).permutation(len(data))[:count]
     objective = reversed_ensemble([architecture.classifier(variables, recipe.precision)], (), cross_entropy)
     batcher, images, labels = Batcher(default_batch_size(data.shape)), [], []
-    for positions in np.array_split(chosen, -(-len(chosen) // (16 * batcher.size))):
+    for positions in np.array_split(chosen, -(-len(chosen) // batcher.chunk)):
         batch = data.read(positions)
         task = search.Task(batch.images, batch.labels, search.image_keys(recipe.seed, batch.indices), batcher)
         images.append(search.fixed_steps(task, recipe.attack(), objective, recipe.attack_steps).pixels)
