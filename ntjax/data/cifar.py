@@ -11,6 +11,7 @@ from ntjax.data.dataset import Dataset
 from ntjax.errors import choose, require
 
 SIDE = 32
+SHAPE = (SIDE, SIDE, 3)
 RECORD_BYTES = 1 + 3 * SIDE * SIDE
 FOLDER = "cifar-10-batches-bin"
 FILES = {"train": [f"data_batch_{number}.bin" for number in range(1, 6)], "test": ["test_batch.bin"]}
@@ -22,7 +23,7 @@ class _Images:
     def __init__(self, parts: Sequence[np.ndarray]) -> None:
         self.parts = parts
         self.starts = np.cumsum([0, *map(len, parts)])
-        self.shape = (int(self.starts[-1]), SIDE, SIDE, 3)
+        self.shape = (int(self.starts[-1]), *SHAPE)
 
     def __getitem__(self, indices: np.ndarray) -> np.ndarray:
         records = np.empty((len(indices), RECORD_BYTES), np.uint8)

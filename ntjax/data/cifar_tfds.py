@@ -24,7 +24,6 @@ URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 SHA256 = "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
 SIZE = 170_052_171
 _OWN_NAME = "ntjax_cifar10"
-_SHAPE = (cifar.SIDE, cifar.SIDE, 3)
 
 
 def batch_file(split: str) -> Path:
@@ -107,7 +106,7 @@ def _builder_class() -> Any:
         def _info(self) -> Any:
             features = {
                 "id": tfds.features.Text(),
-                "image": tfds.features.Image(shape=_SHAPE, encoding_format="png"),
+                "image": tfds.features.Image(shape=cifar.SHAPE, encoding_format="png"),
                 "label": tfds.features.ClassLabel(names=CIFAR10.names),
             }
             return tfds.core.DatasetInfo(

@@ -1,6 +1,5 @@
 """Image folders: which files count, their labels, and the names of their outputs."""
 
-import contextlib
 import itertools
 import os
 import posixpath
@@ -12,17 +11,18 @@ import numpy as np
 
 from ntjax.data.classes import Classes, fold
 from ntjax.data.dataset import Batch, Dataset, Shape
-from ntjax.data.pictures import decode_batch, open_picture
+from ntjax.data.pictures import decode_batch, explain, shown_size
 from ntjax.errors import UsageError, choose, require
 from ntjax.storage import digest, file_digest
 
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
-    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2"),
-    *(".heic", ".heif", ".jxl"),  # unreadable, but users should hear that these were skipped
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".j2k"),
+    *(".heic", ".heif", ".jxl", ".tga"),  # unreadable, but users should hear that these were skipped
 )
 _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
-_SPLITS = ("train", "test", "validation", "val")
+_VALIDATION = ("validation", "val", "valid")
+_SPLITS = ("train", "test", *_VALIDATION)
 _MAX_STEM_BYTES = 220  # of a file name's 255, which leaves room for suffixes and scratch names
 
 
@@ -71,11 +71,13 @@ def _is_folder(entry: os.DirEntry) -> bool:
 
 def _split_folder(path: Path, split: str, classes: Classes) -> Path:
     """`path/split` if the subfolders are all splits, or else `path`."""
-    folders = [entry.name for entry in _entries(path) if _is_folder(entry)]
+    folders = {fold(entry.name): entry.name for entry in _entries(path) if _is_folder(entry)}
     if not folders or not all(folder in _SPLITS and folder not in classes.lookup for folder in folders):
         choose("data.split", split, _SPLITS)
         return path
-    return path / choose("data.split", "val" if split == "validation" and split not in folders else split, folders)
+    if split in _VALIDATION and split not in folders:
+        split = next((name for name in _VALIDATION if name in folders), split)
+    return path / folders[choose("data.split", split, folders)]
 
 
 def _walk(folder: Path, prefix: str = "", ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
@@ -124,14 +126,18 @@ def _output_names(paths: Sequence[str]) -> list[str]:
 
 
 def _common_shape(root: Path, paths: Sequence[str]) -> Shape:
-    sizes = set()
+    sizes: dict[tuple[int, int], str] = {}
+    fault = ""
     for path in paths:
-        with contextlib.suppress(Exception), open_picture(root / path) as image:  # `read` reports damaged files
-            sideways = image.format != "PNG" and image.getexif().get(0x0112, 1) > 4  # a PNG's EXIF needs a full decode
-            sizes.add(image.size if sideways else image.size[::-1])
-        require(len(sizes) < 2, "The images differ in size. Set data.size to the side that the models take.")
-    require(sizes, f"No image in {root} can be read. Check data.path.")
-    return (*sizes.pop(), 3)
+        try:
+            sizes.setdefault(shown_size(root / path), path)
+        except Exception as error:  # `read` skips and names it
+            fault = f"{_printable(path)}: {explain(error)}"
+        if len(sizes) > 1:
+            both = " and ".join(f"{_printable(name)} is {width}x{height}" for (height, width), name in sizes.items())
+            raise UsageError(f"The images differ in size: {both}. Set data.size to the side that the models take.")
+    require(sizes, f"No image in {root} can be read. {fault}")
+    return (*next(iter(sizes)), 3)
 
 
 def _printable(path: str) -> str:

@@ -57,7 +57,7 @@ def _defaults(name: str, class_names: Sequence[str]) -> tuple[Classes, Shape | N
     if not name:
         return named(class_names), None
     if name in ("demo", "cifar10"):
-        return CIFAR10, (cifar.SIDE, cifar.SIDE, 3)
+        return CIFAR10, cifar.SHAPE
     if name == "imagenet2012":
         return imagenet(), (224, 224, 3)
     found = prepared.find(name)
@@ -65,21 +65,26 @@ def _defaults(name: str, class_names: Sequence[str]) -> tuple[Classes, Shape | N
 
 
 def _open(name: str, split: str, path: str, classes: Classes, shape: Shape | None) -> Dataset:
-    files = []
     if path:
-        place = Path(path).expanduser().absolute()
-        require(place.exists(), f"data.path {str(path)!r} does not exist. Give an image folder or CIFAR-10's batches.")
-        files = cifar.find(place, split)
-        if not files:
-            return folders.read(place, split, name, classes, shape)
-        require(
-            len(classes.names) in (0, 10),
-            f"{path} holds CIFAR-10's batches, but {len(classes.names)} classes are expected. Set data.name=cifar10.",
-        )
-        split = place.name if place.is_file() else split
-    elif name not in ("demo", "cifar10"):
+        return _open_path(Path(path).expanduser().absolute(), name, split, classes, shape)
+    if name not in ("demo", "cifar10"):
         return prepared.find(name).read(split, name, classes, shape)
-    require(shape in (None, (cifar.SIDE, cifar.SIDE, 3)), "CIFAR-10 is read at its own 32 px. Leave data.size at 0.")
-    if not files and name == "demo":
-        return demo.read(split)
-    return cifar.read(files or [cifar_tfds.batch_file(split)], split, name, classes if classes.names else CIFAR10)
+    _require_cifar_shape(shape)
+    return demo.read(split) if name == "demo" else cifar.read([cifar_tfds.batch_file(split)], split)
+
+
+def _open_path(path: Path, name: str, split: str, classes: Classes, shape: Shape | None) -> Dataset:
+    require(path.exists(), f"data.path {str(path)!r} does not exist. Give an image folder or CIFAR-10's batches.")
+    batches = cifar.find(path, split)
+    if not batches:
+        return folders.read(path, split, name, classes, shape)
+    require(
+        len(classes.names) in (0, 10),
+        f"{path} holds CIFAR-10's batches, but {len(classes.names)} classes are expected. Set data.name=cifar10.",
+    )
+    _require_cifar_shape(shape)
+    return cifar.read(batches, path.name if path.is_file() else split, name, classes if classes.names else CIFAR10)
+
+
+def _require_cifar_shape(shape: Shape | None) -> None:
+    require(shape in (None, cifar.SHAPE), "CIFAR-10 is read at its own 32 px. Leave data.size at 0.")

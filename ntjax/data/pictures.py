@@ -1,13 +1,14 @@
 """From an image file to the picture that a viewer shows, at the size that the models take."""
 
+import contextlib
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from ntjax.data.dataset import Batch, Shape
 
@@ -17,21 +18,45 @@ _CROP_FRACTION = 0.875
 _SMALLEST_CROPPED_SIDE = 128
 
 
-def open_picture(file: Path | bytes) -> Image.Image:
+@contextlib.contextmanager
+def _open(file: Path | bytes) -> Iterator[Image.Image]:
     """Read the header. Only raster formats are tried, whatever the suffix: Pillow would hand EPS to Ghostscript."""
     if isinstance(file, Path) and not file.is_file():
         raise OSError("a broken link, or not a regular file")
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
-    return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=formats)
+    # Given a path, Pillow maps an uncompressed TIFF into memory, which scrambles one that is rotated.
+    with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+        yield Image.open(stream, formats=formats)
+
+
+def shown_size(file: Path) -> tuple[int, int]:
+    """The upright picture's height and width, from its header alone."""
+    with _open(file) as image:
+        with contextlib.suppress(Exception):  # damaged EXIF
+            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)  # PNG's own method decodes
+            if orientation in (5, 6, 7, 8) and image.format != "TIFF":  # Pillow gives a TIFF's size upright
+                return image.width, image.height
+        return image.height, image.width
 
 
 def decode(file: Path | bytes, shape: Shape) -> np.ndarray:
-    with open_picture(file) as image:
+    with _open(file) as image:
         _check_pixels(*image.size)
-        ImageOps.exif_transpose(image, in_place=True)
+        image.load()
+        with contextlib.suppress(Exception):  # viewers ignore damaged EXIF; Pillow turns the picture before it fails
+            ImageOps.exif_transpose(image, in_place=True)
         picture = _fit(_as_shown(image), *shape[:2])
         return np.asarray(picture.convert("L") if shape[2] == 1 else picture).reshape(shape)
+
+
+def explain(error: Exception) -> str:
+    """Why a picture cannot be read. Pillow's decoders raise many types on damaged files."""
+    if isinstance(error, UnidentifiedImageError):
+        return "not an image in a supported format"
+    if isinstance(error, Image.DecompressionBombError):
+        return f"over the limit of {MAX_PIXELS:,} pixels"
+    return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
 def decode_batch(
@@ -43,12 +68,8 @@ def decode_batch(
     def fault(row: int) -> str:
         try:
             images[row] = decode(files[row], shape)
-        except UnidentifiedImageError:
-            return "not an image in a supported format"
-        except Image.DecompressionBombError:
-            return f"over the limit of {MAX_PIXELS:,} pixels"
-        except Exception as error:  # Pillow's decoders raise many types on damaged files
-            return getattr(error, "strerror", None) or str(error) or type(error).__name__
+        except Exception as error:
+            return explain(error)
         return ""
 
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
@@ -65,15 +86,21 @@ def _check_pixels(width: int, height: int, when: str = "") -> None:
         raise ValueError(f"{width}x{height}{when} is over the limit of {MAX_PIXELS:,} pixels")
 
 
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Deep grey, which `convert` would clip to white. Floats are white at 1, and may overshoot a little."""
+    values, white = np.nan_to_num(np.asarray(image, np.float32)), 1 if image.mode == "F" else 65535
+    if values.max() > 2 * white or (image.mode, image.format) == ("I", "TIFF"):
+        raise ValueError(f"values up to {values.max():g} with no known white level; save it with 8 or 16 unsigned bits")
+    return Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))
+
+
 def _as_shown(image: Image.Image) -> Image.Image:
     """8-bit sRGB on a white background."""
     profile, alpha = image.info.get("icc_profile"), None
-    if image.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip to white
-        values = np.nan_to_num(np.asarray(image, np.float32))
+    if image.mode.startswith(("I", "F")):
         if "transparency" in image.info:
-            alpha = Image.fromarray(values != image.info["transparency"])
-        scale = 255 if image.mode == "F" else 1 / 257
-        image = Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
+            alpha = Image.fromarray(np.asarray(image) != image.info["transparency"])
+        image = _eight_bit(image)
     elif image.has_transparency_data:
         grey, image = image.mode in ("L", "LA"), image.convert("RGBA")
         alpha, image = image.getchannel("A"), image.convert("L" if grey else "RGB")

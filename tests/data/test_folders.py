@@ -54,7 +54,7 @@ def test_own_size_is_found_or_asked_for(tmp_path, put):
     put("a.png", np.zeros((20, 30, 3), np.uint8))
     assert read(tmp_path, "").images.shape == (1, 20, 30, 3)
     put("b.png")
-    with pytest.raises(UsageError, match="data.size"):
+    with pytest.raises(UsageError, match="a.png is 30x20 and b.png is 32x32. Set data.size"):
         read(tmp_path, "")
     assert read(tmp_path, "", size=16).images.shape == (2, 16, 16, 3)
     with pytest.raises(UsageError, match="1 to 1024"):
@@ -79,8 +79,9 @@ def test_no_images_or_a_mix_of_loose_and_classed(tmp_path, put):
         read(tmp_path)
 
 
-def test_split_folders(tmp_path, put):
-    put("train/cat/a.png"), put("val/goldfish/b.png")
+@pytest.mark.parametrize(("train", "validation"), [("train", "val"), ("Train", "valid")])
+def test_split_folders(tmp_path, put, train, validation):
+    put(f"{train}/cat/a.png"), put(f"{validation}/goldfish/b.png")
     assert read(tmp_path, split="train").sources == ["cat/a.png"]
     assert read(tmp_path, "imagenet2012").sources == ["goldfish/b.png"]
     with pytest.raises(UsageError, match="data.split 'test'"):

@@ -1,9 +1,12 @@
+import struct
+
 import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
 from ntjax.data import load, pictures
 from ntjax.data.pictures import decode
+from ntjax.errors import UsageError
 
 SHAPE = (32, 32, 3)
 NOISE = np.random.default_rng(0).integers(0, 256, SHAPE, np.uint8)
@@ -36,11 +39,40 @@ def test_shown_as_a_viewer_does(put, name, image, options, shown):
     np.testing.assert_array_equal(decode(put(name, image, **options), SHAPE), np.broadcast_to(shown, SHAPE))
 
 
-def test_exif_rotation(put):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    np.testing.assert_array_equal(decode(put("a.png", NOISE, exif=exif), SHAPE), np.rot90(NOISE, -1))
-    assert load("", path=str(put("b.jpg", NOISE[:20], exif=exif))).shape == (32, 20, 3)
+def exif(*more):
+    """A quarter turn, and more tags."""
+    tags = [struct.pack(">HHIHH", 0x0112, 3, 1, 6, 0), *more]
+    return b"Exif\0\0MM\0*" + struct.pack(">IH", 8, len(tags)) + b"".join(tags) + bytes(4)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif", "jpg", "webp"])
+@pytest.mark.parametrize("pixels", [NOISE[:20], NOISE[:20, :, 0]], ids=["colour", "grey"])
+def test_exif_rotation_turns_the_pixels_and_the_size(put, suffix, pixels):
+    plain, turned = put(f"plain.{suffix}", pixels), put(f"turned.{suffix}", pixels, exif=exif())
+    plain, turned = (load("", path=str(path)).read([0]).images[0] for path in (plain, turned))
+    np.testing.assert_array_equal(turned, np.rot90(plain, -1))
+
+
+@pytest.mark.parametrize(
+    ("data", "turns"),
+    [(b"Exif\0\0damaged!", 0), (exif(struct.pack(">HHI4s", 0x011A, 2, 3, b"72")), -1)],
+    ids=["unreadable", "a resolution stored as text"],
+)
+def test_damaged_exif_does_not_cost_the_picture(put, data, turns):
+    batch = load("", path=str(put("a.png", NOISE[:20], exif=data))).read([0])
+    np.testing.assert_array_equal(batch.images, [np.rot90(NOISE[:20], turns)])
+
+
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_deep_grey_in_0_to_255_is_not_taken_for_black_or_white(put, mode):
+    ((_, reason),) = load("", path=str(put("a.tif", flat(mode, 200)))).read([0]).skipped
+    assert "up to 200 with no known white level" in reason
+
+
+def test_a_folder_without_a_readable_picture_says_why(tmp_path):
+    (tmp_path / "a.heic").write_bytes(b"")
+    with pytest.raises(UsageError, match="a.heic: not an image in a supported format"):
+        load("", path=str(tmp_path))
 
 
 def test_colour_profile_is_applied(put):

@@ -4,6 +4,7 @@ import http.server
 import io
 import tarfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from ntjax.data.classes import imagenet
 from ntjax.errors import UsageError
 
 
-def prepare(name, splits, shape=(None, None, 3), names=("a", "b", "c")):
+def prepare(name, splits, shape=(None, None, 3), names=("a", "b", "c"), shards=None):
     """Write encoded images as the stock builders do."""
     tfds = prepared.import_tfds()
     features = {
@@ -50,7 +51,9 @@ def prepare(name, splits, shape=(None, None, 3), names=("a", "b", "c")):
 
     Builder.name = name
     builder = Builder(data_dir=prepared.data_dir(), file_format="array_record")
-    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+    builder.download_and_prepare(
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False, num_shards=shards)
+    )
 
 
 @pytest.fixture
@@ -132,3 +135,12 @@ def test_another_set_needs_a_size_unless_its_shape_is_fixed():
     assert load("varied:3.0.2", size=4).read([0]).names == ["c/0.png"]
     np.testing.assert_array_equal(load("fixed", "train").read([0]).images[0], grey[..., None])
     assert not load("fixed").labelled
+
+
+def test_shards_are_read_in_the_order_asked_from_several_threads(rng):
+    prepare("sharded", {"test": [(np.full((2, 2, 3), i, np.uint8), i % 3) for i in range(40)]}, (2, 2, 3), shards=4)
+    asked = rng.integers(0, 40, (32, 20))
+    with ThreadPoolExecutor(4) as pool:
+        batches = list(pool.map(load("sharded").read, asked))
+    np.testing.assert_array_equal([batch.images[:, 0, 0, 0] for batch in batches], asked)
+    np.testing.assert_array_equal([batch.labels for batch in batches], asked % 3)
