@@ -1,8 +1,12 @@
 """Between PyTorch-style state dicts and the zoo's variables."""
 
+import argparse
+import os
 import re
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,12 +29,20 @@ HUB = {
 
 _LEAVES = {"kernel": "weight", "scale": "weight", "bias": "bias", "mean": "running_mean", "var": "running_var"}
 _RENAMES = (
-    (r"^((module|_orig_mod|model)\.)+", ""),
+    (r"\b(module|_orig_mod|model)\.", ""),  # DataParallel, torch.compile and Lightning.
     (r"(norm|conv)\.([12])\.", r"\1\2."),  # torchvision's DenseNet files.
     (r"^pre_logits\.fc1", "classifier.0"),  # timm's VGG head.
     (r"^pre_logits\.fc2", "classifier.3"),
     (r"^head\.fc", "classifier.6"),
 )
+_USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
+
+# Plain values that training scripts save beside the weights: their arguments, paths and NumPy scores.
+_NUMPY_SCALAR = np.float64().__reduce__()[0]
+_PLAIN_VALUES = [
+    *(argparse.Namespace, type(Path()), _NUMPY_SCALAR, (_NUMPY_SCALAR, "numpy.core.multiarray.scalar")),
+    *(np.dtype, np.dtypes.Float32DType, np.dtypes.Float64DType, np.dtypes.Int64DType),
+]
 
 
 def hub_repository(architecture: str) -> str:
@@ -49,29 +61,54 @@ def download(repository: str) -> Path:
         raise UsageError(f"Could not download {repository} ({type(error).__name__}). {hint}") from error
 
 
-def _read_pickle(path: Path) -> StateDict:
+def _unpickle(path: Path) -> Any:
     torch = import_extra("torch", "torch")
     try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(_PLAIN_VALUES):
+            return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
-        raise UsageError(
-            f"{path} is damaged, or holds more than tensors and would run code when loaded. Save model.state_dict()."
-        ) from error
-    require(isinstance(tensors, Mapping), f"{path} holds no state dict. Save model.state_dict().")
-    for key in ("state_dict", "model_state_dict", "model", "net"):
-        tensors = tensors[key] if isinstance(tensors.get(key), Mapping) else tensors
-    return {name: value.detach().float().numpy() for name, value in tensors.items() if torch.is_tensor(value)}
+        if refused := re.search(r"GLOBAL (\S+)", str(error)):
+            fault = f"holds a {refused[1]}, which would run code when loaded"
+        elif zipfile.is_zipfile(path):
+            fault = "is damaged, or is not a state dict that torch.save wrote with its default options"
+        else:
+            fault = "is cut short, is not a PyTorch file, or has the format from before PyTorch 1.6"
+        raise UsageError(f"{path} {fault}. Save model.state_dict() alone, as .pt or .safetensors.") from error
+
+
+def _read_pickle(path: Path) -> StateDict:
+    """The file's tensors, or those of the state dict that it keeps under a key."""
+    torch, saved = import_extra("torch", "torch"), _unpickle(path)
+
+    def tensors_in(value: Any) -> dict[str, Any]:
+        return {str(k): v for k, v in value.items() if torch.is_tensor(v)} if isinstance(value, Mapping) else {}
+
+    require(isinstance(saved, Mapping), f"{path} holds no state dict. Save model.state_dict().")
+    nested = [key for key in saved if tensors_in(saved[key])]
+    keys = [key for key in _USUAL_KEYS if key in nested][:1] or nested
+    require(len(keys) < 2, f"{path} holds several state dicts, under {keys}. Save the model's alone.")
+    tensors = tensors_in(saved[keys[0]] if keys else saved)
+    require(tensors, f"{path} holds no state dict. Save model.state_dict().")
+    return {name: value.detach().float().numpy() for name, value in tensors.items()}
+
+
+def _read_safetensors(path: Path) -> StateDict:
+    import safetensors.numpy
+
+    try:
+        return safetensors.numpy.load_file(path)
+    except (safetensors.SafetensorError, AttributeError) as error:  # The second is for a type that NumPy lacks.
+        raise UsageError(f"{path} is damaged, or not a safetensors file of 16-bit or wider floats: {error}") from error
 
 
 def read_state_dict(path: Path) -> StateDict:
     """Read a `.safetensors` file, or else a PyTorch file, under torchvision's names."""
-    import safetensors.numpy
-
     require(path.is_file(), f"There is no weight file at {path}.")
-    try:
-        tensors = safetensors.numpy.load_file(path) if path.suffix == ".safetensors" else _read_pickle(path)
-    except safetensors.SafetensorError as error:
-        raise UsageError(f"{path} is damaged or not a safetensors file: {error}") from error
+    with path.open("rb") as file:
+        require(b"git-lfs" not in file.read(30), f"{path} is only a Git LFS pointer. Run: git lfs pull")
+    tensors = _read_safetensors(path) if path.suffix.lower() == ".safetensors" else _read_pickle(path)
+    wrapper = os.path.commonprefix(list(tensors)).rfind(".") + 1  # Such as `backbone.`, before every name.
+    tensors = {name[wrapper:]: value for name, value in tensors.items()}
     for pattern, replacement in _RENAMES:
         tensors = {re.sub(pattern, replacement, name): value for name, value in tensors.items()}
     return {name: value for name, value in tensors.items() if not name.endswith("num_batches_tracked")}

@@ -1,3 +1,5 @@
+import argparse
+
 import huggingface_hub
 import numpy as np
 import pytest
@@ -19,8 +21,11 @@ def assert_is_the_demos(model, demo):
     np.testing.assert_array_equal(*(m(demo.images / np.float32(255)) for m in (model, demo.vgg)))
 
 
-def test_a_data_parallel_prefix_is_ignored(tmp_path, demo):
-    save_file({f"module.{name}": value for name, value in TENSORS.items()}, tmp_path / "w.safetensors")
+@pytest.mark.parametrize("prefix", ["module.{}", "backbone._orig_mod.{}", "{}.module"])
+def test_the_names_of_wrappers_are_ignored(tmp_path, demo, prefix):
+    parts = {name: name.split(".", 1) for name in TENSORS}
+    renamed = {f"{prefix.format(first)}.{rest}": TENSORS[name] for name, (first, rest) in parts.items()}
+    save_file(renamed, tmp_path / "w.safetensors")
     assert_is_the_demos(load(tmp_path / "w.safetensors"), demo)
 
 
@@ -44,6 +49,12 @@ def test_a_truncated_file_is_refused(tmp_path):
         load(tmp_path / "w.safetensors")
 
 
+def test_a_git_lfs_pointer_is_named(tmp_path):
+    (tmp_path / "w.pth").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(UsageError, match="git lfs pull"):
+        load(tmp_path / "w.pth")
+
+
 def test_hub_weights_are_asked_for_at_their_pinned_revision_and_a_failure_is_short(monkeypatch):
     asked = []
 
@@ -58,10 +69,28 @@ def test_hub_weights_are_asked_for_at_their_pinned_revision_and_a_failure_is_sho
 
 
 @pytest.mark.peers
-def test_a_nested_pytorch_checkpoint_loads(tmp_path, demo):
+@pytest.mark.parametrize("key", ["state_dict", "best"])
+def test_a_training_scripts_checkpoint_loads(tmp_path, demo, key):
     torch = pytest.importorskip("torch")
-    torch.save({"epoch": 3, "state_dict": {k: torch.tensor(v) for k, v in TENSORS.items()}}, tmp_path / "w.pth")
+    others = {"args": argparse.Namespace(out=tmp_path), "top1": np.float64(0.9), "optimizer": {"state": {}}}
+    torch.save({key: {k: torch.tensor(v) for k, v in TENSORS.items()}, **others}, tmp_path / "w.pth")
     assert_is_the_demos(load(tmp_path / "w.pth"), demo)
+
+
+@pytest.mark.peers
+def test_a_pytorch_file_that_cannot_be_used_says_why(tmp_path):
+    torch, path = pytest.importorskip("torch"), tmp_path / "w.pt"
+    net = torch.nn.Linear(1, 1)
+    for saved, length, message in (
+        (net, None, "holds a torch.nn.modules.linear.Linear"),
+        (net.state_dict(), 500, "cut short"),
+        ({"teacher": net.state_dict(), "student": net.state_dict()}, None, "several state dicts.*teacher"),
+        ({"epoch": 3}, None, "no state dict"),
+    ):
+        torch.save(saved, path)
+        path.write_bytes(path.read_bytes()[:length])
+        with pytest.raises(UsageError, match=message):
+            load(path)
 
 
 @pytest.mark.peers
