@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -52,6 +52,11 @@ class Adapted:
         return xp.log(xp.maximum(out, 1e-37))
 
 
+def square_side(height: object, width: object) -> int | None:
+    """The `size` for a model with this input. One that is free or not square gets the images as they are."""
+    return height if isinstance(height, int) and height == width else None
+
+
 @dataclasses.dataclass(frozen=True)
 class _Weightless:
     function: Callable[[Any], Any]
@@ -83,6 +88,13 @@ def from_predictor(function: Callable[[np.ndarray], Any], num_classes: int = 0, 
     return Classifier(Adapted(apply, **processing), differentiable=False)
 
 
+def _logits(output: Any) -> Any:
+    """A module's logits, which may come first in a tuple, or under their name as in transformers."""
+    if isinstance(output, Mapping):
+        return output[choose("model output", "logits", output)]
+    return getattr(output, "logits", output[0] if isinstance(output, tuple | list) else output)
+
+
 def _torch_function(module: Any) -> Callable[[None, jax.Array], jax.Array]:
     torch = import_extra("torch", "torch")
     like = next(module.parameters(), torch.zeros(()))
@@ -91,8 +103,7 @@ def _torch_function(module: Any) -> Callable[[None, jax.Array], jax.Array]:
         """The logits, or the input gradient. Under `vmap` the arguments have extra leading axes."""
         with torch.inference_mode(False), torch.set_grad_enabled(cotangent is not None):
             inputs = torch.tensor(np.asarray(x).reshape(-1, *x.shape[-3:])).to(like).requires_grad_()
-            out = module(inputs)
-            out = getattr(out, "logits", out)
+            out = _logits(module(inputs.clone()))  # The module may change its input in place.
             if cotangent is None:
                 return out.detach().float().cpu().numpy().reshape(*x.shape[:-3], -1)
             if not out.requires_grad:
@@ -111,16 +122,24 @@ def _torch_function(module: Any) -> Callable[[None, jax.Array], jax.Array]:
 
 
 def from_torch(module: Any, **processing: Any) -> Classifier:
-    """A PyTorch module, with gradients. A copy is put in inference mode. A timm model brings its own preprocessing."""
-    module = copy.deepcopy(module).eval()
+    """A PyTorch module, with gradients unless it is quantised.
+
+    A copy is put in inference mode. A timm model brings its own preprocessing.
+    """
+    torch = import_extra("torch", "torch")
+    with torch.inference_mode(False):  # Tensors made in that mode can take no part in gradients.
+        module = copy.deepcopy(module).eval()
     for parameter in module.parameters():
         parameter.requires_grad = False
     defaults: dict[str, Any] = {"layout": "NCHW"}
     if config := getattr(module, "pretrained_cfg", None):
-        defaults |= {"mean": config["mean"], "std": config["std"], "size": config["input_size"][-1]}
-    tensors = [value for value in module.state_dict().values() if hasattr(value, "float")]
-    fingerprint = digest(*(value.dequantize().cpu().numpy() for value in tensors))
-    return Classifier(Adapted(_torch_function(module), **(defaults | processing), fingerprint=fingerprint))
+        # The config describes the pretrained weights, even where a transformer was built for another size.
+        size = getattr(getattr(module, "patch_embed", None), "img_size", None) or config["input_size"]
+        defaults |= {"mean": config["mean"], "std": config["std"], "size": square_side(*size[-2:])}
+    tensors = list(filter(torch.is_tensor, jax.tree.leaves(module.state_dict())))
+    fingerprint = digest(*(value.detach().dequantize().cpu().numpy() for value in tensors))
+    adapted = Adapted(_torch_function(module), **(defaults | processing), fingerprint=fingerprint)
+    return Classifier(adapted, differentiable=not any(value.is_quantized for value in tensors))
 
 
 def from_timm(name: str, **processing: Any) -> Classifier:

@@ -9,7 +9,7 @@ import numpy as np
 from ntjax.classifier import Classifier
 from ntjax.errors import UsageError, import_extra, require
 from ntjax.models import onnx_graph
-from ntjax.models.adapters import Adapted
+from ntjax.models.adapters import Adapted, square_side
 from ntjax.storage import digest
 
 
@@ -19,6 +19,7 @@ class _Session:
         require(path.is_file(), f"There is no ONNX file at {path}.")
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # JAX needs the cores in between.
+        options.log_severity_level = 3  # Errors only. An older export gets a warning for each weight.
         try:
             self.model = onnx.load(path)
             self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
@@ -26,31 +27,32 @@ class _Session:
             raise UsageError(f"{path} is not an ONNX model that onnxruntime runs: {str(error)[:150]}") from error
         inputs = self.session.get_inputs()
         require(len(inputs) == 1 and len(inputs[0].shape) == 4, f"{path} must take one input, a batch of images.")
-        self.input = inputs[0]
+        self.path, self.input, self.output = path, inputs[0], onnx_graph.scores_name(self.model.graph)
         dtypes = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
         require(self.input.type in dtypes, f"{path} takes {self.input.type}. Wrap it with ntjax.from_predictor.")
         self.dtype = dtypes[self.input.type]
         # Dynamic quantisation takes its ranges from the whole batch, so each image has to go alone.
-        dynamic = any(node.op_type.startswith("DynamicQuantize") for node in self.model.graph.node)
-        self.alone, self.batch = dynamic, self.input.shape[0] if isinstance(self.input.shape[0], int) else 0
+        self.alone = any(node.op_type.startswith("DynamicQuantize") for node in self.model.graph.node)
+        self.batch = self.input.shape[0] if isinstance(self.input.shape[0], int) else 0
 
     def __call__(self, _: None, images: np.ndarray) -> np.ndarray:
+        wanted, given = self.input.shape[1:], list(images.shape[1:])
+        fits = all(size == found or not isinstance(size, int) for size, found in zip(wanted, given, strict=True))
+        require(fits, f"{self.path} takes images of shape {wanted}, not {given}. Give it such images.")
         stride, outputs = 1 if self.alone else self.batch or len(images), []
         for start in range(0, len(images), stride):
             part = np.asarray(images[start : start + stride], self.dtype)
             full = np.resize(part, (self.batch or len(part), *part.shape[1:]))
-            outputs.append(self.session.run(None, {self.input.name: full})[0][: len(part)])
-        return np.concatenate(outputs).astype(np.float32)
+            outputs.append(self.session.run([self.output], {self.input.name: full})[0][: len(part)])
+        return np.concatenate(outputs).reshape(len(images), -1).astype(np.float32)
 
 
 def from_onnx(path: str | Path, **processing: Any) -> Classifier:
     """An ONNX classifier, which only predicts. Its layout, size and batch size are read from the file."""
     session = _Session(Path(path).expanduser())
-    shape = session.input.shape
-    defaults: dict[str, Any] = {
-        "layout": "NCHW" if shape[1] in (1, 3) else "NHWC",
-        "size": shape[2] if isinstance(shape[2], int) else None,
-    }
+    _, first, middle, last = session.input.shape  # Each is a number, or a name if it is free.
+    layout, other = ("NHWC", first) if last in (1, 3) else ("NCHW", last)
+    defaults: dict[str, Any] = {"layout": layout, "size": square_side(middle, other)}
     fingerprint = digest(session.model.SerializeToString())
     return Classifier(Adapted(session, **(defaults | processing), fingerprint=fingerprint), differentiable=False)
 

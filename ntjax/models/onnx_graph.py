@@ -35,8 +35,8 @@ def _channels_last(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> 
 
 
 def _window(strides: Any = (1, 1), pads: Any = (0, 0, 0, 0), auto_pad: bytes = b"NOTSET", **others: Any) -> Any:
-    if auto_pad == b"SAME_LOWER" or others.get("ceil_mode"):
-        raise NotImplementedError("it pads in a way that ntjax does not translate")
+    if auto_pad == b"SAME_LOWER" or others.get("ceil_mode") or max(others.get("dilations", [1])) > 1:
+        raise NotImplementedError("it pads or pools in a way that ntjax does not translate")
     return tuple(strides), "SAME" if auto_pad == b"SAME_UPPER" else ((pads[0], pads[2]), (pads[1], pads[3]))
 
 
@@ -157,6 +157,14 @@ OPERATORS: dict[str, Callable[..., Any]] = {
 }
 
 
+def scores_name(graph: Any) -> str:
+    """The first output of floats. Some exporters put the predicted label before it."""
+    from onnx import TensorProto
+
+    floats = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+    return min(graph.output, key=lambda output: output.type.tensor_type.elem_type not in floats).name
+
+
 def translate(model: Any, batch: int) -> tuple[Apply, dict[str, jax.Array]]:
     """The graph's function and its weights. `batch` is its fixed batch size, or 0."""
     from onnx import TensorProto, helper, numpy_helper
@@ -187,7 +195,7 @@ def translate(model: Any, batch: int) -> tuple[Apply, dict[str, jax.Array]]:
         values = used | weights | {source: x}
         for node in nodes:
             evaluate(node, values)
-        return values[graph.output[0].name]
+        return values[scores_name(graph)].reshape(len(x), -1)
 
     def apply(weights: dict[str, jax.Array], x: jax.Array) -> jax.Array:
         if not batch:

@@ -91,3 +91,36 @@ def test_several_large_batches_through_pytorch_finish(rng):
     nets = [torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 224 * 224, 2)) for _ in range(2)]
     result = ntjax.attack(rng.integers(0, 256, (8, 224, 224, 3), np.uint8), attacked=nets[0], protected=nets[1])
     assert len(result.images) == 8 and result.joint.sum() == result.eligible.sum()
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("wrap", [lambda y: (y, None), lambda y: {"logits": y}], ids=["tuple", "dict"])
+def test_a_module_may_wrap_its_logits_change_its_input_and_come_in_inference_mode(wrap):
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            return wrap(super().forward(x.mul_(2).flatten(1)))
+
+    net = Net(3, 2)
+    with torch.inference_mode():
+        model = ntjax.from_torch(net)
+    gradient = jax.grad(lambda x: model(x)[0, 1])(np.ones((1, 1, 1, 3), np.float32))
+    np.testing.assert_allclose(gradient.ravel(), 2 * net.weight[1].detach())
+
+
+@pytest.mark.peers
+def test_a_timm_transformer_keeps_the_size_that_it_was_built_for(demo):
+    net = pytest.importorskip("timm").create_model("vit_tiny_patch16_224", img_size=64, num_classes=10, depth=1)
+    assert ntjax.from_torch(net)(demo.images[:2] / np.float32(255)).shape == (2, 10)
+
+
+@pytest.mark.peers
+@pytest.mark.filterwarnings("ignore")
+def test_a_quantised_module_is_known_by_its_weights_and_only_predicts(demo):
+    torch = pytest.importorskip("torch")
+    nets = [torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 10)) for _ in range(2)]
+    a, b = (ntjax.from_torch(torch.ao.quantization.quantize_dynamic(net)) for net in nets)
+    assert a.apply.fingerprint != b.apply.fingerprint and len(ntjax.score(demo.data, models=[a])) == 32
+    with pytest.raises(UsageError, match="no gradients"):
+        a.fast()

@@ -98,3 +98,33 @@ def test_without_a_stand_in_the_release_check_says_so_and_runs_guided(files, dem
         demo.images[:4], demo.labels[:4], old=demo.vgg, new=str(files / "exotic.onnx"), queries=3
     )
     assert result.summary["method"] == "guided" and "operators Erf" in caplog.text
+
+
+def graph_file(folder, shape, body, outputs="float[n, 3, 1, 1] y"):
+    onnx = pytest.importorskip("onnx")
+    text = f'<ir_version: 9, opset_import: ["" : 17]> net (float[{shape}] x) => ({outputs}) {{ {body} }}'
+    onnx.save(onnx.parser.parse_model(text), folder / "net.onnx")
+    return ntjax.from_onnx(folder / "net.onnx")
+
+
+@pytest.mark.parametrize("shape", ["n, c, h, w", "n, 3, 8, 32"])
+def test_free_and_oblong_inputs_and_scores_with_spare_axes(tmp_path, demo, shape):
+    model, images = graph_file(tmp_path, shape, "y = GlobalAveragePool(x)"), demo.images[:, :8]
+    for form in (model, onnx_files.stand_in(model)):
+        np.testing.assert_allclose(predict(form, images), images.mean((1, 2)) / 255, atol=1e-5)
+
+
+def test_images_that_do_not_fit_the_input_are_named(tmp_path, demo):
+    with pytest.raises(UsageError, match=r"shape \[3, 8, 32\], not \[3, 32, 32\]"):
+        predict(graph_file(tmp_path, "n, 3, 8, 32", "y = GlobalAveragePool(x)"), demo.images)
+
+
+def test_the_scores_may_follow_the_label(tmp_path, demo):
+    body, outputs = "y = GlobalAveragePool(x) i = ArgMax<axis=1>(y)", "int64[n, 1, 1, 1] i, float[n, 3, 1, 1] y"
+    assert predict(graph_file(tmp_path, "n, 3, h, w", body, outputs), demo.images).shape == (32, 3)
+
+
+def test_dilated_pooling_is_not_translated_as_plain(tmp_path, demo):
+    body = "p = MaxPool<kernel_shape=[2, 2], dilations=[2, 2]>(x) y = GlobalAveragePool(p)"
+    with pytest.raises(NotImplementedError, match="pools"):
+        predict(onnx_files.stand_in(graph_file(tmp_path, "n, 3, h, w", body)), demo.images)
