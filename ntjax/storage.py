@@ -60,9 +60,9 @@ def file_digest(path: Path) -> str:
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """A JSON record of ntjax's, whose `format` this version must know."""
     try:
-        record = json.loads(path.read_text(encoding="utf-8"))
+        record = json.loads(path.read_bytes())
         version = int(record["format"])
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise UsageError(f"{path} is corrupt, or was not written by ntjax.") from error
     require(version <= newest, f"{path} has format {version}, from a newer ntjax. Upgrade to read it.")
     return record

@@ -14,21 +14,27 @@ FORMAT = 1
 MANIFEST = "checkpoint.json"
 
 
+def _cause(error: Exception) -> str:
+    """The end of tensorstore's chain of reasons, such as "No space left on device"."""
+    return str(error).strip().partition("\n")[0].partition(" [")[0].rpartition(": ")[2] or type(error).__name__
+
+
 class Checkpoints:
     def __init__(self, folder: Path, read_only: bool = False) -> None:
         import orbax.checkpoint as ocp  # It takes a second to import, which most runs can save.
 
         self._folder, self._args = folder, ocp.args
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=1, read_only=read_only, create=not read_only, cleanup_tmp_directories=not read_only
-        )
+        writes = not read_only  # orbax's own `read_only` logs warnings at every use.
+        options = ocp.CheckpointManagerOptions(max_to_keep=1, create=writes, cleanup_tmp_directories=writes)
         self._manager = ocp.CheckpointManager(folder.absolute() / "steps", options=options)
 
     def latest_step(self) -> int | None:
         return self._manager.latest_step()
 
     def save(self, step: int, state: Any) -> None:
-        self._manager.save(step, args=self._args.PyTreeSave(state), force=True)
+        """Start to write. The step takes its name only once it is whole, and the last one is kept until then."""
+        with self._explaining_failed_writes():
+            self._manager.save(step, args=self._args.PyTreeSave(state), force=True)
 
     def restore(self, like: Any) -> Any:
         """The latest step's values for the parts of the state that are in `like`, placed as those are."""
@@ -39,10 +45,21 @@ class Checkpoints:
             args = self._args.PyTreeRestore(like, placement, partial_restore=True)
             return self._manager.restore(self.latest_step(), args=args)
         except Exception as error:  # orbax and tensorstore raise many kinds, down to a bare Exception.
-            raise UsageError(f"The checkpoint in {self._folder} is corrupt. Delete it to train again.") from error
+            advice = "If it is corrupt, delete it to train again."
+            raise UsageError(f"Cannot read the checkpoint in {self._folder}: {_cause(error)}. {advice}") from error
 
     def close(self) -> None:
-        self._manager.close()
+        with self._explaining_failed_writes():
+            self._manager.close()
+
+    @contextlib.contextmanager
+    def _explaining_failed_writes(self) -> Iterator[None]:
+        """orbax writes in the background, and raises a failure from the next `save` or from `close`."""
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            advice = "Mend that and run again, to go on from the last one."
+            raise UsageError(f"Cannot write a checkpoint in {self._folder}: {_cause(error)}. {advice}") from error
 
 
 @contextlib.contextmanager

@@ -1,8 +1,11 @@
 """Runs that are killed, interrupted, or spread over devices and processes."""
 
 import csv
+import shutil
 import signal
 import socket
+import subprocess
+import sys
 import time
 
 import jax
@@ -57,6 +60,45 @@ def test_killed_training_ends_with_the_weights_of_an_unbroken_run(spawn, command
     command(*flags)
     command(*flags, "--workdir=b")
     jax.tree.map(np.testing.assert_array_equal, *(supervised.read_checkpoint(tmp_path / name)[1] for name in "ab"))
+
+
+def test_half_written_and_half_deleted_steps_are_passed_over(tmp_path):
+    state, steps = {"w": jax.numpy.arange(3)}, tmp_path / "steps"
+    with checkpoints.writing(tmp_path, {"steps": 3}) as saved:
+        saved.save(2, state)
+    shutil.copytree(steps / "2", steps / "3.orbax-checkpoint-tmp")
+    (steps / "1/default").mkdir(parents=True)
+    assert not checkpoints.is_finished(tmp_path)
+    with checkpoints.writing(tmp_path, {"steps": 3}) as saved:
+        assert saved.latest_step() == 2
+        saved.save(3, saved.restore(state))
+    assert [path.name for path in steps.iterdir()] == ["3"]
+    np.testing.assert_array_equal(checkpoints.read(tmp_path, state)["w"], state["w"])
+
+
+def test_reading_a_checkpoint_changes_nothing_and_logs_nothing(tmp_path, caplog):
+    state = {"w": jax.numpy.arange(3)}
+    with checkpoints.writing(tmp_path, {"steps": 1}) as saved:
+        saved.save(1, state)
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    checkpoints.read(tmp_path, state)
+    assert before == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} and not caplog.text
+
+
+FILL_THE_DISK = """
+import pathlib, resource, jax
+from ntjax.training import checkpoints
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+with checkpoints.writing(pathlib.Path("a"), {"steps": 2}) as saved:
+    for step, size in ((1, 10), (2, 100_000)):
+        saved.save(step, {"w": jax.random.normal(jax.random.key(0), (size,))})
+"""
+
+
+def test_a_checkpoint_that_does_not_fit_names_the_cause_and_keeps_the_last(tmp_path):
+    output = subprocess.run([sys.executable, "-c", FILL_THE_DISK], cwd=tmp_path, capture_output=True, text=True)
+    assert output.returncode and "Cannot write a checkpoint in a: File too large." in output.stderr
+    assert [path.name for path in tmp_path.glob("a/steps/?")] == ["1"]
 
 
 @pytest.fixture(params=["devices", "processes"])
