@@ -2,13 +2,13 @@
 
 import argparse
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
 import ntjax
-from benchmarks.speed import STEPS, seconds
+from benchmarks.speed import STEPS, Jobs
 from ntjax import search
 from ntjax.attacks import BIM, cross_entropy, reversed_ensemble
 from ntjax.batching import Batcher
@@ -16,41 +16,45 @@ from ntjax.models.zoo import Architecture
 from ntjax.training import loop, supervised
 
 
-def _step(model: ntjax.Classifier, task: search.Task) -> float:
-    run = functools.partial(
-        search.fixed_steps, task, BIM(8 / 255, 3 / 255), reversed_ensemble([model], (), cross_entropy)
-    )
-    return seconds(lambda: run(STEPS)) / STEPS / 2
+def _steps(model: ntjax.Classifier, task: search.Task) -> int:
+    search.fixed_steps(task, BIM(8 / 255, 3 / 255), reversed_ensemble([model], (), cross_entropy), STEPS)
+    return STEPS * len(task.images) // task.batcher.size
 
 
-def _training_step(name: str, images: np.ndarray, labels: np.ndarray) -> float:
+def _updates(name: str, images: np.ndarray, labels: np.ndarray) -> Callable[[], int]:
     side = images.shape[1]
     architecture = Architecture(name, side, 10 if side < 64 else 1000, side < 64)
-    state = loop.place(supervised.initial_state(architecture, supervised.Recipe(augment=False), 1000, None))
-    batch = loop.place([(images, labels)])
+    recipe = supervised.Recipe(learning_rate=1e-3, augment=False)
+    state, batch = loop.place((supervised.initial_state(architecture, recipe, 1000, None), [(images, labels)]))
 
-    def step() -> None:
+    def run() -> int:
         nonlocal state
-        state = jax.block_until_ready(loop.train_step(state, batch, 0, loop.batch_sharding()))
+        for _ in range(STEPS):
+            state = loop.train_step(state, batch, 0, loop.batch_sharding())
+        jax.block_until_ready(state)
+        return STEPS
 
-    return seconds(step)
+    return run
 
 
-def measure(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace) -> dict[str, Any]:
-    models, size = [ntjax.load_model(model, arguments.data) for model in arguments.models], arguments.batch
+def jobs(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace) -> Jobs:
+    models = {model.partition("@")[0]: ntjax.load_model(model, arguments.data) for model in arguments.models}
+    size, (attacked, *protected) = arguments.batch, models.values()
     task = search.Task(images, labels, search.image_keys(0, np.arange(len(images))), Batcher(size))
-    figures: dict[str, Any] = {"step": [_step(model, task.take(np.arange(2 * size))) for model in models]}
-    results = []
 
-    def attack() -> None:
-        results.append(
-            ntjax.attack(images, labels, attacked=models[0], protected=models[1:], controls=False, batch_size=size)
-        )
+    def attack() -> str:
+        result = ntjax.attack(images, labels, attacked=attacked, protected=protected, controls=False, batch_size=size)
+        return f"{result.joint.sum()}/{result.eligible.sum()}"
 
-    taken = seconds(attack, repeats=1)
-    figures["verified"] = {"adaptive_rlfe": (taken, results[-1].summary["joint"], results[-1].summary["eligible"])}
+    two_batches = task.take(np.arange(2 * size))
+    made: Jobs = {
+        "verified": {"adaptive_rlfe": attack},
+        "step": {name: functools.partial(_steps, model, two_batches) for name, model in models.items()},
+    }
     if "train" not in arguments.skip:
-        figures["train"] = [_training_step(m.partition("@")[0], images[:size], labels[:size]) for m in arguments.models]
-    if memory := jax.local_devices()[0].memory_stats():
-        figures["device_mb"] = memory["peak_bytes_in_use"] >> 20
-    return figures
+        made["train"] = {name: _updates(name, images[:size], labels[:size]) for name in models}
+    return made
+
+
+def gpu_mb() -> int:
+    return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) >> 20

@@ -3,7 +3,7 @@
 import argparse
 import copy
 import functools
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,13 @@ import torch
 from torch.fx.experimental.optimization import fuse
 
 from benchmarks import torch_zoo
-from benchmarks.speed import STEPS, seconds
+from benchmarks.speed import STEPS, Jobs
+from ntjax.inference import CLOSE
 from ntjax.models import weights
 
 EPS, STEP = 8 / 255, 3 / 255
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
 
 
 def _load(reference: str, small: bool) -> Any:
@@ -25,101 +27,134 @@ def _load(reference: str, small: bool) -> Any:
     return torch_zoo.normalised(torch_zoo.loaded(name, tensors, small), small).requires_grad_(False).to(DEVICE)
 
 
-def _tuned(net: Any, compiled: bool) -> Any:
-    """bfloat16, channels-last, folded batch norm and, if asked or on a GPU, `torch.compile`."""
-    body = fuse(copy.deepcopy(net[1])).requires_grad_(False).to(torch.bfloat16, memory_format=torch.channels_last)
-
-    def run(x: Any) -> Any:
-        return body(net[0](x).to(torch.bfloat16, memory_format=torch.channels_last)).float()
-
-    return (
-        torch.compile(run, mode="reduce-overhead" if DEVICE == "cuda" else None)
-        if compiled or DEVICE == "cuda"
-        else run
-    )
+def _tuned(net: Any, dtype: Any) -> Any:
+    """In half precision and channels-last, with batch norm folded."""
+    body = fuse(copy.deepcopy(net[1])).requires_grad_(False).to(dtype, memory_format=torch.channels_last)
+    return lambda x: body(net[0](x).to(dtype, memory_format=torch.channels_last)).float()
 
 
-def _margins(nets: list[Any], x: Any, labels: Any, reduce: Any = torch.amax) -> Any:
+def _judge(net: Any) -> Any:
+    """As ntjax judges: in true float32, or on a GPU in float16 with the close calls again in float32."""
+    estimate = _tuned(net, torch.float16) if ON_GPU else None
+
+    @torch.no_grad()
+    def logits(batches: list[Any]) -> Any:
+        if estimate is None:
+            return torch.cat(list(map(net, batches)))
+        out = torch.cat(list(map(estimate, batches)))
+        close = ~(-out.topk(2).values.diff()[:, 0] > CLOSE * out.std(1))
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            out[close] = torch.cat(list(map(net, torch.cat(batches)[close].split(len(batches[0])))))
+        return out
+
+    return logits
+
+
+def _margins(logits: list[Any], labels: Any, reduce: Any = torch.amax) -> Any:
     """Signed so that all are positive on success. The first network is the attacked one."""
-    logits, index = torch.stack([net(x) for net in nets]), labels.expand(len(nets), -1)[..., None]
-    margins = reduce(logits.scatter(2, index, -torch.inf), 2) - logits.gather(2, index)[..., 0]
+    stacked, index = torch.stack(logits), labels.expand(len(logits), -1)[..., None]
+    margins = reduce(stacked.scatter(2, index, -torch.inf), 2) - stacked.gather(2, index)[..., 0]
     return torch.cat([margins[:1], -margins[1:]])
 
 
-def _rlfe(nets: list[Any], clean: Any, labels: Any, steps: int = 10, early: bool = False) -> Any:
+def _rlfe(nets: list[Any], clean: Any, labels: Any, size: int, early: bool = False) -> Any:
+    """Ten steps of Eq. 2. With `early`, finished images drop out, and the rest are packed into full batches."""
     x, live = clean.clone(), torch.arange(len(clean), device=DEVICE)
-    for _ in range(steps):
-        point = x[live].requires_grad_()
-        margins = _margins(nets, point, labels[live], torch.logsumexp)
-        going: Any = margins.amin(0) < 1 if early else ...
-        if early and not going.any():
+    for _ in range(STEPS):
+        going = []
+        for rows in live.split(size):
+            # On a GPU a new shape would be tuned and compiled anew, so the last batch is padded.
+            padded = torch.cat([rows, rows[:1].expand(size - len(rows))]) if ON_GPU else rows
+            torch.compiler.cudagraph_mark_step_begin()
+            point = x[padded].requires_grad_()
+            margins = _margins([net(point) for net in nets], labels[padded], torch.logsumexp)[:, : len(rows)]
+            going.append(margins.amin(0) < (1 if early else torch.inf))
+            (gradient,) = torch.autograd.grad(margins.sum(), point)
+            moved = x[rows] + STEP * gradient[: len(rows)].sign() * going[-1][:, None, None, None]
+            x[rows] = torch.clamp(moved, clean[rows] - EPS, clean[rows] + EPS).clamp(0, 1)
+        if early and not len(live := live[torch.cat(going)]):
             break
-        (gradient,) = torch.autograd.grad(margins.sum(), point)
-        live, moved = live[going], (point.detach() + STEP * gradient.sign())[going]
-        x[live] = torch.clamp(moved, clean[live] - EPS, clean[live] + EPS).clamp(0, 1)
     return x
 
 
-def _verified(nets: list[Any], judges: list[Any], batches: list[Any], early: bool) -> tuple[float, int, int]:
-    """Attack, round to uint8, and judge the clean and final images in float32, as ntjax does."""
-    if DEVICE == "cuda":
-        _rlfe(nets, batches[0][0], batches[0][1], early=early)  # Compiles.
-    began, joint, eligible = time.perf_counter(), 0, 0
-    for clean, labels in batches:
-        examples = (_rlfe(nets, clean, labels, early=early) * 255).round() / 255
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            before, after = (_margins(judges, x, labels) for x in (clean, examples))
-        right = (before[0] < 0) & (before[1:] > 0).all(0)
-        joint, eligible = joint + int((right & (after > 0).all(0)).sum()), eligible + int(right.sum())
-    return time.perf_counter() - began, joint, eligible
+def _upload(images: np.ndarray, labels: np.ndarray) -> tuple[Any, Any]:
+    pixels = torch.from_numpy(images).to(DEVICE).permute(0, 3, 1, 2).contiguous()
+    return pixels / 255, torch.from_numpy(labels).to(DEVICE).long()
 
 
-def _attack_call(peer: str, net: Any) -> Any:
+def _download(x: Any) -> Any:
+    return (x * 255).round().byte().cpu()
+
+
+def _verified(nets: list[Any], judges: list[Any], data: tuple[np.ndarray, np.ndarray], size: int, early: bool) -> str:
+    """From uint8 images on the host to judged uint8 examples on the host."""
+    clean, labels = _upload(*data)
+    examples = (_rlfe(nets, clean, labels, size, early) * 255).round() / 255
+    _download(examples)
+    before, after = (_margins([judge(x.split(size)) for judge in judges], labels) for x in (clean, examples))
+    right = (before[0] < 0) & (before[1:] > 0).all(0)
+    return f"{(right & (after > 0).all(0)).sum()}/{right.sum()}"
+
+
+def _steps(peer: str, net: Any, images: np.ndarray, labels: np.ndarray, size: int) -> Callable[[], int]:
+    attack: Any = functools.partial(_rlfe, [net], size=size)
     if peer == "torchattacks":
         import torchattacks
 
-        return torchattacks.BIM(net, EPS, STEP, STEPS)
+        attack = torchattacks.BIM(net, EPS, STEP, STEPS)
     if peer == "foolbox":
         import foolbox
 
-        attack = foolbox.attacks.LinfBasicIterativeAttack(abs_stepsize=STEP, steps=STEPS)
-        return functools.partial(attack.run, foolbox.PyTorchModel(net, (0, 1)), epsilon=EPS)
-    return functools.partial(_rlfe, [net], steps=STEPS)
+        bim = foolbox.attacks.LinfBasicIterativeAttack(abs_stepsize=STEP, steps=STEPS)
+        attack = functools.partial(bim.run, foolbox.PyTorchModel(net, (0, 1)), epsilon=EPS)
+
+    def run() -> int:
+        x, y = _upload(images[: 2 * size], labels[: 2 * size])
+        _download(torch.cat(list(map(attack, x.split(size), y.split(size)))))
+        return 2 * STEPS
+
+    return run
 
 
-def _training_step(net: Any, images: Any, labels: Any) -> float:
-    net = copy.deepcopy(net).requires_grad_().train()
+def _updates(net: Any, images: Any, labels: Any) -> Callable[[], int]:
+    """In float32 on a CPU, and on a GPU in mixed precision and channels-last."""
+    layout = torch.channels_last if ON_GPU else torch.contiguous_format
+    net = copy.deepcopy(net).requires_grad_().train().to(memory_format=layout)
     optimiser = torch.optim.SGD(net.parameters(), 1e-3, 0.9, weight_decay=5e-4, nesterov=True)
 
-    def step() -> float:
-        optimiser.zero_grad()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
-            loss = torch.nn.functional.cross_entropy(net(images), labels)
-        loss.backward()
-        optimiser.step()
-        return loss.item()
+    def run() -> int:
+        for _ in range(STEPS):
+            optimiser.zero_grad()
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
+                loss = torch.nn.functional.cross_entropy(net(images.contiguous(memory_format=layout)), labels)
+            loss.backward()
+            optimiser.step()
+        loss.item()
+        return STEPS
 
-    return seconds(step)
+    return run
 
 
-def measure(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace) -> dict[str, Any]:
+def jobs(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace) -> Jobs:
     torch.backends.cudnn.benchmark = True
-    peer, judges = arguments.only, [_load(model, images.shape[1] < 64) for model in arguments.models]
-    nets = [_tuned(net, arguments.compile) for net in judges] if peer == "pytorch_tuned" else judges
-    x, y = (
-        torch.tensor(images, device=DEVICE).permute(0, 3, 1, 2).contiguous() / 255,
-        torch.tensor(labels, device=DEVICE).long(),
-    )
-    batches = list(zip(x.split(arguments.batch), y.split(arguments.batch), strict=True))
-
-    def step(net: Any) -> float:
-        call = _attack_call(peer, net)
-        return seconds(lambda: [call(*batch).cpu() for batch in batches[:2]]) / STEPS / 2
-
-    figures: dict[str, Any] = {} if peer == "pytorch" else {"step": list(map(step, nets))}
+    peer, size, made = arguments.only, arguments.batch, Jobs()
+    nets = plain = {model.partition("@")[0]: _load(model, images.shape[1] < 64) for model in arguments.models}
+    if peer == "pytorch_tuned":
+        mode, disable = "reduce-overhead" if ON_GPU else None, not (ON_GPU or arguments.compile)
+        nets = {
+            name: torch.compile(_tuned(net, torch.bfloat16), mode=mode, disable=disable) for name, net in plain.items()
+        }
+    if peer != "pytorch":
+        made["step"] = {name: _steps(peer, net, images, labels, size) for name, net in nets.items()}
     if peer.startswith("pytorch"):
-        ways = {"ten steps": False, "stopping early": True}
-        figures["verified"] = {way: _verified(nets, judges, batches, early) for way, early in ways.items()}
+        attack = functools.partial(
+            _verified, list(nets.values()), list(map(_judge, plain.values())), (images, labels), size
+        )
+        made["verified"] = {"ten steps": lambda: attack(early=False), "stopping early": lambda: attack(early=True)}
     if peer == "pytorch" and "train" not in arguments.skip:
-        figures["train"] = [_training_step(net, *batches[0]) for net in nets]
-    return figures | ({"device_mb": torch.cuda.max_memory_allocated() >> 20} if DEVICE == "cuda" else {})
+        made["train"] = {name: _updates(net, *_upload(images[:size], labels[:size])) for name, net in plain.items()}
+    return made
+
+
+def gpu_mb() -> int:
+    return torch.cuda.max_memory_reserved() >> 20 if ON_GPU else 0

@@ -3,10 +3,14 @@
     python -m benchmarks.speed --images cifar-10-batches-bin --models resnet50@r.pt vgg16_bn@v.pt densenet121@d.pt
     python -m benchmarks.speed --data imagenet2012 --images photos --models resnet50 vgg16 densenet121
 
-The first model is attacked and the others protected. Each contender runs in its own process, one after another.
+The first model is attacked and the others protected. Each contender has its own process. They warm up together, and
+are then timed one after another.
 """
 
 import argparse
+import contextlib
+import functools
+import importlib
 import json
 import os
 import resource
@@ -15,39 +19,61 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ntjax import data, runtime
+from ntjax import runtime
+from ntjax.data import load
 from ntjax.report.text import table
 
 CONTENDERS = ("ntjax", "torchattacks", "foolbox", "pytorch", "pytorch_tuned")
-STEPS = 3  # In each timed call, so that a peer's fixed costs are spread.
+STEPS = 10  # In each timed call, so that a peer's fixed costs are spread.
+
+# For each table, the calls to time. Steps and updates give how many they made, and attacks their joint successes.
+Jobs = dict[str, dict[str, Callable[[], Any]]]
 
 
-def seconds(function: Callable[[], Any], repeats: int = 3) -> float:
-    """The median time, after one call that compiles."""
+def _timed(call: Callable[[], Any], repeats: int) -> tuple[float, Any]:
+    """The median time, and what the call gives."""
     times = []
-    for _ in range(repeats + 1):
-        began = time.perf_counter()
-        function()
+    for _ in range(repeats):
+        began, result = time.perf_counter(), call()
         times.append(time.perf_counter() - began)
-    return statistics.median(times[1:])
+    return statistics.median(times), result
 
 
-def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+def contend(arguments: argparse.Namespace) -> None:
+    """One contender's process: warm up, wait for its turn, and print its figures."""
     runtime.keep_freed_memory()  # The peers get the same allocator settings as ntjax.
-    images = data.load(arguments.data, path=arguments.images, limit=arguments.count)
-    batch = images.read(range(len(images)))
-    if arguments.only == "ntjax":
-        from benchmarks import ours
+    data = load(arguments.data, path=arguments.images)
+    batch = data.read([i % len(data) for i in range(arguments.count)])
+    side = importlib.import_module("benchmarks.ours" if arguments.only == "ntjax" else "benchmarks.peers")
+    jobs = side.jobs(batch.images, batch.labels, arguments)
+    for calls in jobs.values():
+        for call in calls.values():
+            call()
+    print("warm", flush=True)
+    input()
+    figures = {
+        title: {name: _timed(call, arguments.repeats) for name, call in calls.items()} for title, calls in jobs.items()
+    }
+    print(json.dumps(figures | {"memory": [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10, side.gpu_mb()]}))
 
-        figures = ours.measure(batch.images, batch.labels, arguments)
-    else:
-        from benchmarks import peers
 
-        figures = peers.measure(batch.images, batch.labels, arguments)
-    return figures | {"peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024}
+@contextlib.contextmanager
+def warming(names: list[str], argv: list[str]) -> Iterator[dict[str, subprocess.Popen]]:
+    """Start the contenders. JAX is told to leave the GPU's memory for the others."""
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    start = functools.partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    with contextlib.ExitStack() as stack:
+        command = [sys.executable, "-m", "benchmarks.speed", *argv, "--only"]
+        yield {name: stack.enter_context(start([*command, name])) for name in names}
+
+
+def race(processes: dict[str, subprocess.Popen]) -> dict[str, Any]:
+    if failed := [name for name, process in processes.items() if not (process.stdout and process.stdout.readline())]:
+        sys.exit(f"{', '.join(failed)} failed.")
+    return {name: json.loads(process.communicate(b"\n")[0]) for name, process in processes.items()}
 
 
 def starts() -> list[list[str]]:
@@ -61,23 +87,25 @@ def starts() -> list[list[str]]:
     return rows
 
 
-def tables(results: dict[str, Any], names: list[str]) -> list[list[list[str]]]:
-    ours, made = results["ntjax"], []
+def tables(results: dict[str, Any]) -> Iterator[list[list[str]]]:
+    ours = results["ntjax"]
     for key, title in (("step", "Attack step, ms"), ("train", "Training step, ms")):
-        timed = {name: result[key] for name, result in results.items() if key in result}
-        rows = [
-            [name, *(f"{1000 * t:.0f}" for t in (*times, sum(times))), f"{sum(times) / sum(ours[key]):.2f}"]
-            for name, times in timed.items()
-        ]
-        made += [[[title, *names, "sum", "over ntjax"], *rows]] if rows else []
-    base = ours["verified"]["adaptive_rlfe"][0]
-    verified = [
-        [f"{name}, {way}", f"{taken:.1f}", f"{joint}/{eligible}", f"{taken / base:.2f}"]
+        timed = {
+            name: [1000 * taken / count for taken, count in result[key].values()]
+            for name, result in results.items()
+            if key in result
+        }
+        if timed:
+            yield [[title, *ours[key], "sum", "over ntjax"]] + [
+                [name, *(f"{t:.1f}" for t in (*times, sum(times))), f"{sum(times) / sum(timed['ntjax']):.2f}"]
+                for name, times in timed.items()
+            ]
+    yield [["Verified images", "s", "joint", "over ntjax"]] + [
+        [f"{name}, {way}", f"{taken:.2f}", joint, f"{taken / ours['verified']['adaptive_rlfe'][0]:.2f}"]
         for name, result in results.items()
-        for way, (taken, joint, eligible) in result.get("verified", {}).items()
+        for way, (taken, joint) in result.get("verified", {}).items()
     ]
-    memory = [[name, str(result["peak_mb"]), str(result.get("device_mb", "-"))] for name, result in results.items()]
-    return [*made, [["Verified images", "s", "joint", "over ntjax"], *verified], [["Peak MB", "host", "GPU"], *memory]]
+    yield [["Peak MB", "host", "GPU"], *([name, *map(str, result["memory"])] for name, result in results.items())]
 
 
 def main() -> None:
@@ -86,19 +114,20 @@ def main() -> None:
     parser.add_argument("--images", default="", help="CIFAR-10's batches or an image folder")
     parser.add_argument("--models", nargs="+", required=True)
     parser.add_argument("--batch", type=int, default=32, help="on a GPU, use 1024 at 32 px and 64 at 224 px")
-    parser.add_argument("--count", type=int, default=128, help="images to attack and verify")
+    parser.add_argument("--count", type=int, default=128, help="images to attack and verify; a small set is repeated")
+    parser.add_argument("--repeats", type=int, default=3, help="timings of each call, whose median is shown")
     parser.add_argument("--peers", nargs="*", default=CONTENDERS[1:], choices=CONTENDERS[1:])
     parser.add_argument("--compile", action="store_true", help="torch.compile the tuned peer, as is the rule on a GPU")
     parser.add_argument("--skip", nargs="*", default=(), choices=("train", "starts"))
     parser.add_argument("--only", choices=CONTENDERS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.only:
-        print(json.dumps(measure(arguments)))
+        contend(arguments)
         return
-    command = [sys.executable, "-m", "benchmarks.speed", *sys.argv[1:], "--only"]
-    results = {name: json.loads(subprocess.check_output([*command, name])) for name in ("ntjax", *arguments.peers)}
-    made = tables(results, [model.partition("@")[0] for model in arguments.models])
-    print(*map(table, made if "starts" in arguments.skip else [*made, starts()]), sep="\n\n")
+    with warming(["ntjax", *arguments.peers], sys.argv[1:]) as processes:
+        print(*map(table, tables(race(processes))), sep="\n\n")
+    if "starts" not in arguments.skip:
+        print("\n" + table(starts()))
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ class Batcher:
         weights = [sum(map(np.size, jax.tree.leaves(model.weights))) for model in models]
         tiny = shape[0] * shape[1] <= 64**2 and all(0 < count < 3e6 for count in weights)
         # A model from outside the zoo may call back into Python, and two callbacks at once can deadlock XLA's CPU pool.
-        from_zoo = all(model.features or not model.differentiable for model in models)
+        from_zoo = all(model.from_zoo or not model.differentiable for model in models)
         return cls(size or default_batch_size(shape), 1 if tiny else 8, from_zoo)
 
     @property
@@ -73,12 +73,20 @@ class Batcher:
         """How many images are held and worked on together."""
         return 16 * self.size
 
+    @property
+    def small(self) -> int:
+        return max(self.size // self.shrink, 1)
+
+    def is_few(self, count: int) -> bool:
+        """Whether this many rows go in small batches."""
+        return 2 * count <= self.size
+
     def _run(self, function: Callable[..., Any], trees: tuple, rows: np.ndarray) -> list[tuple[np.ndarray, Any]]:
         devices, beyond = jax.local_device_count(), len(jax.tree.leaves(trees)[0])  # Padding is past the end.
-        large, small = (-(-size // devices) * devices for size in (self.size, max(self.size // self.shrink, 1)))
+        large, small = (-(-size // devices) * devices for size in (self.size, self.small))
         batches = []
         while len(rows):
-            size = large if 2 * len(rows) > large else small
+            size = small if self.is_few(len(rows)) else large
             batches.append(np.pad(rows[:size], (0, max(size - len(rows), 0)), constant_values=beyond))
             rows = rows[size:]
 

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 
 from ntjax.errors import require
@@ -28,8 +27,8 @@ class Classifier(struct.PyTreeNode):
         apply: `(weights, images) -> logits`, in inference mode.
         weights: Any pytree of arrays.
         differentiable: False for a model that only predicts. Its `apply` runs on NumPy arrays, outside `jit`.
-        features: `(weights, images) -> activations` of an early stage, channels last, if the model exposes one.
-        fast_weights: The weights in a lower precision, for gradients. Verdicts never use them.
+        features: `(weights, images) -> activations` of an early stage, channels last. The zoo's networks have it.
+        fast_weights: The weights in a lower precision, for gradients. `apply` then computes in its weights' type.
     """
 
     apply: Apply = struct.field(pytree_node=False)
@@ -41,6 +40,10 @@ class Classifier(struct.PyTreeNode):
     def __call__(self, images: jax.Array) -> jax.Array:
         return self.apply(self.weights, images).astype(jnp.float32)
 
+    @property
+    def from_zoo(self) -> bool:
+        return self.features is not None
+
     def with_weights(self, weights: Any) -> Self:
         return type(self)(self.apply, weights, self.differentiable, self.features)
 
@@ -48,16 +51,3 @@ class Classifier(struct.PyTreeNode):
         """The model that attacks differentiate."""
         require(self.differentiable, f"A model {NO_GRADIENTS}")
         return self if self.fast_weights is None else self.with_weights(self.fast_weights)
-
-
-@jax.jit
-def _predict(model: Classifier, pixels: jax.Array) -> jax.Array:
-    with jax.default_matmul_precision("highest"):  # A GPU would otherwise round to TF32.
-        return model(pixels.astype(jnp.float32) / 255)
-
-
-def predict(model: Classifier, pixels: jax.typing.ArrayLike) -> jax.Array:
-    """Logits of a batch of uint8 images in true float32. Every verdict comes from here."""
-    if model.differentiable:
-        return _predict(model, pixels)
-    return model.apply(model.weights, np.asarray(pixels, np.float32) / 255)

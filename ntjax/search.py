@@ -11,7 +11,8 @@ import numpy as np
 from ntjax.attacks import BIM, AdaptiveRLFE, Objective, State
 from ntjax.attacks.adaptive import Transform
 from ntjax.batching import Batcher
-from ntjax.classifier import Classifier, predict
+from ntjax.classifier import Classifier
+from ntjax.inference import score
 
 Scorer = Callable[[np.ndarray, np.ndarray], np.ndarray]  # (uint8 images, their rows in the task) -> logits
 
@@ -31,9 +32,6 @@ class Task:
     def take(self, rows: np.ndarray) -> "Task":
         return Task(self.images[rows], self.labels[rows], self.keys[rows], self.batcher)
 
-    def scorer(self, model: Classifier) -> Scorer:
-        return lambda pixels, _: score(self.batcher, model, pixels)
-
 
 class Found(NamedTuple):
     """A method's answer for each image. Whether it succeeded is for the judge to say."""
@@ -41,13 +39,6 @@ class Found(NamedTuple):
     pixels: np.ndarray
     steps: np.ndarray
     stalled: np.ndarray
-
-
-def score(batcher: Batcher, model: Classifier, pixels: np.ndarray) -> np.ndarray:
-    if model.differentiable:
-        return batcher.collect(functools.partial(predict, model), pixels)
-    # Such a model may be paid by the image, so it is sent no padding.
-    return np.concatenate([predict(model, pixels[i : i + batcher.size]) for i in range(0, len(pixels), batcher.size)])
 
 
 @jax.jit
@@ -75,10 +66,15 @@ def found(task: Task, pixels: jax.Array, state: State) -> Found:
     return Found(*(np.array(array)[: len(task.images)] for array in (pixels, state.count, state.stalled)))
 
 
-def answers(scorers: Sequence[Scorer], pixels: jax.Array, rows: np.ndarray) -> np.ndarray:
-    """Every scorer's answer about these rows, on the second axis. The other rows are zero."""
-    asked = np.asarray(pixels)[rows]
-    given = np.stack([scorer(asked, rows) for scorer in scorers], 1)
+def answers(task: Task, models: Sequence[Scorer | Classifier], pixels: jax.Array, rows: np.ndarray) -> np.ndarray:
+    """Every model's answer about these rows, on the second axis. The other rows are zero."""
+
+    def ask(model: Scorer | Classifier) -> np.ndarray:
+        if isinstance(model, Classifier):
+            return score(task.batcher, model, pixels, rows)
+        return model(np.asarray(pixels)[rows], rows)
+
+    given = np.stack(list(map(ask, models)), 1)
     spread = np.zeros((len(pixels), *given.shape[1:]), given.dtype)
     spread[rows] = given
     return spread
@@ -118,14 +114,14 @@ def until_fooled(task: Task, bim: BIM, objective: Objective, steps: int, goal: f
     return found(task, jax.vmap(bim.pixels)(state), state)
 
 
-def adaptive(task: Task, attack: AdaptiveRLFE, steps: int, checks: Sequence[Scorer], pushing: int = 0) -> Found:
-    """Adaptive RLFE, which trusts only `checks`: the true logits of each of its models.
+def adaptive(task: Task, attack: AdaptiveRLFE, steps: int, remote: Sequence[Scorer] = (), pushing: int = 0) -> Found:
+    """Adaptive RLFE, which trusts only its models' true logits. `remote` gives those in place of the first models.
 
     The first `pushing` steps never finish early, and go by the logits that come with the gradients. Their best
     iterate is then checked. An example that passes is finished, and the rest go on, checked at each step.
     """
     rule, batcher, rows = attack.weightless(), task.batcher, task.rows()
-    unchecked = max(pushing, 1)
+    unchecked, checks = max(pushing, 1), [*remote, *attack.objective.models[len(remote) :]]
 
     @jax.vmap
     def push(state: Any) -> Any:
@@ -135,7 +131,7 @@ def adaptive(task: Task, attack: AdaptiveRLFE, steps: int, checks: Sequence[Scor
 
     state = batcher.update(push, start(rule, task.images, task.labels, task.keys), rows=rows)
     for count in range(unchecked, steps + 1):
-        state = batcher.update(jax.vmap(rule.observe), state, answers(checks, state.pixels, rows), rows=rows)
+        state = batcher.update(jax.vmap(rule.observe), state, answers(task, checks, state.pixels, rows), rows=rows)
         rows = rows[~np.asarray(jax.vmap(rule.finished)(state))[rows]]
         if count == steps or not len(rows):
             break

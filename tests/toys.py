@@ -40,3 +40,7 @@ def images(model, count=16, seed=0):
 def in_numpy(model):
     """The model as a function that only predicts."""
     return lambda batch: np.asarray(model(np.asarray(batch)))
+
+
+def predict(model, pixels):
+    return model.apply(model.weights, np.float32(pixels) / 255)

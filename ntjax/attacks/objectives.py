@@ -7,17 +7,28 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.tree_util import Partial
 
 from ntjax.attacks.bim import Direction
-from ntjax.attacks.losses import Loss, margin, margin_loss
+from ntjax.attacks.losses import Loss, cross_entropy, margin, margin_loss, soft_margin
 from ntjax.classifier import Classifier
 from ntjax.errors import require
 
+_BUILT_IN = (cross_entropy, margin_loss, soft_margin)
 
-@functools.partial(jax.jit, static_argnums=1)
+
+def _built_in(index: jax.Array, logits: jax.Array, label: jax.Array) -> jax.Array:
+    return jnp.stack([loss(logits, label) for loss in _BUILT_IN])[index]
+
+
 def loss_gradient(model: Classifier, loss: Loss, image: jax.Array, label: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """One model's input gradient and logits. It compiles apart, so every ensemble with this model shares the code."""
+    """One model's input gradient and logits. Every ensemble with this model and a built-in loss shares its code."""
+    chosen = Partial(_built_in, _BUILT_IN.index(loss)) if loss in _BUILT_IN else Partial(loss)
+    return _gradient(model, chosen, image, label)
 
+
+@jax.jit
+def _gradient(model: Classifier, loss: Loss, image: jax.Array, label: jax.Array) -> tuple[jax.Array, jax.Array]:
     def value(image: jax.Array) -> tuple[jax.Array, jax.Array]:
         logits = model.fast()(image[None])[0]
         return loss(logits, label), logits

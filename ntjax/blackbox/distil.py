@@ -18,6 +18,7 @@ from ntjax.errors import require
 from ntjax.training import loop
 
 ROUNDS, EPOCHS, BATCH_SIZE, LEARNING_RATE = 4, 2, 64, 2e-3
+_ADAM = optax.adam(1.0, b2=0.99)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +38,6 @@ class _Imitation:
         return optax.huber_loss(error - error.mean(1, keepdims=True)).mean(), {}
 
 
-@functools.cache
-def _optimiser(steps: int) -> optax.GradientTransformation:
-    return optax.adam(optax.warmup_cosine_decay_schedule(0, LEARNING_RATE, steps // 10, steps + 1), b2=0.99)
-
-
 def _fit(model: Classifier, dtype: Any, setup: Setup, name: str, pixels: np.ndarray, answers: np.ndarray) -> Classifier:
     # Each tensor is trained in units of its own size, so that one rate suits any network, batch norm folded or not.
     weights = jax.device_get(model.weights)
@@ -49,9 +45,10 @@ def _fit(model: Classifier, dtype: Any, setup: Setup, name: str, pixels: np.ndar
     params = jax.tree.map(np.divide, weights, units)
     steps = max(EPOCHS * len(pixels) // BATCH_SIZE, 1)
     loss = _Imitation(model.with_weights(None), dtype)
-    state = loop.create_state(loss, {"params": params}, _optimiser(steps), (units, answers))
+    table = np.resize(answers, (setup.queries, *answers.shape[1:]))  # Of one size, so that the rounds share their code.
+    state = loop.create_state(loss, {"params": params}, _ADAM, LEARNING_RATE, steps, (units, table))
     data = from_arrays(pixels, np.arange(len(pixels)))
-    state = loop.fit(state, [data], BATCH_SIZE, steps, setup.seed, f"Fitting {name}", setup.subfolder(name))
+    state = loop.fit(state, [data], BATCH_SIZE, setup.seed, f"Fitting {name}", setup.subfolder(name))
     return model.with_weights(jax.device_put(jax.tree.map(np.multiply, state.params, units)))
 
 

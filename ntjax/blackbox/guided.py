@@ -212,7 +212,7 @@ def propose(task: search.Task, guide: Guided, steps: int) -> GuidedState:
 def _search(task: search.Task, guide: Guided, oracles: Sequence[search.Scorer], queries: int, warm: int) -> GuidedState:
     state, rows = propose(task, guide, warm), task.rows()
     for count in range(1, queries + 1):
-        answers = search.answers(oracles, state.path.pixels, rows)
+        answers = search.answers(task, oracles, state.path.pixels, rows)
         state = task.batcher.update(jax.vmap(guide.weightless().observe), state, answers, rows=rows)
         rows = _unfinished(state, rows)
         if count == queries or not len(rows):

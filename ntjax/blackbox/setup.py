@@ -16,7 +16,7 @@ from ntjax.data.dataset import chunks
 from ntjax.errors import require
 from ntjax.storage import digest, whole_file
 
-_STORED_TOGETHER = 512
+_STORED_TOGETHER = 1024
 MAX_BYTES = 2**33  # Of set-up queries, which are held in memory.
 
 

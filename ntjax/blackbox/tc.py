@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ntjax import search
+from ntjax import inference, search
 from ntjax.attacks import BIM, Objective, reversed_ensemble
 from ntjax.blackbox import retry
 from ntjax.blackbox.setup import Setup
@@ -114,7 +114,9 @@ class TransferabilityClassification:
         model = self.classifiers[label] = architecture.classifier(variables)
         record: dict[str, Any] = {"class": label}
         for name, rows in zip(("train", "held_out"), splits, strict=True):
-            right = search.score(setup.batcher, model, encoded[rows]).argmax(1) == categories[rows] if len(rows) else []
+            right = (
+                inference.score(setup.batcher, model, encoded[rows]).argmax(1) == categories[rows] if len(rows) else []
+            )
             record[name] = {"right": int(np.sum(right)), "examples": len(rows)}
         return record
 

@@ -11,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from ntjax import data as datasets
-from ntjax import runtime, search
+from ntjax import inference, runtime
 from ntjax.batching import Batcher, default_batch_size
 from ntjax.cli.arguments import number
 from ntjax.data import Dataset, cifar
@@ -105,7 +105,7 @@ def _train(config: ConfigDict, folder: Path) -> str:
     # An image folder without splits is the same images under either name.
     if held_out and held_out.fingerprint() != _data(config, limit=0, offset=0).fingerprint():
         batcher, batches = Batcher(default_batch_size(data.shape)), map(held_out.read, chunks(np.arange(len(held_out))))
-        right = sum(int((search.score(batcher, model, b.images).argmax(1) == b.labels).sum()) for b in batches)
+        right = sum(int((inference.score(batcher, model, b.images).argmax(1) == b.labels).sum()) for b in batches)
         lines.insert(0, f"Accuracy on {len(held_out)} {config.test_split} images: {100 * right / len(held_out):.1f}%")
     return "\n".join(lines)
 

@@ -1,7 +1,9 @@
 """The Python calls: `attack`, `release_check`, `score` and `load_model`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +31,19 @@ class Result:
         images: The final uint8 images, in the order given.
         eligible: Whether every attacked and protected model was right on the clean image.
         joint: Whether the image is eligible, fools every attacked model and leaves every protected one right.
-        rows: The lines of `examples.csv`.
         summary: The content of `results.json`.
     """
 
     images: np.ndarray
     eligible: np.ndarray
     joint: np.ndarray
-    rows: list[dict[str, Any]]
     summary: dict[str, Any]
+    _judged: list[dict[str, Any]]
+
+    @functools.cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        """The lines of `examples.csv`."""
+        return [workdir.flat_row(row, self.summary) for row in self._judged]
 
     def __repr__(self) -> str:
         return closing_table(self.summary)
@@ -78,16 +84,18 @@ def _run(data: Dataset, roles: dict[str, Any], release: bool, train_data: Any, f
     cast = Loader(data, spare).cast({role: _listed(models) for role, models in roles.items()}, release)
     experiment = Experiment(cast, data, options, release, spare)
     if folder is None:
-        methods = experiment.plan.build(None)
-        parts = [part for _, part in experiment.parts(methods)]
+        with ThreadPoolExecutor(1) as hasher:  # Hashing large weights can take as long as the attack.
+            hasher.submit(lambda: experiment.identity)
+            methods = experiment.plan.build(None)
+            parts = [part for _, part in experiment.parts(methods)]
         rows, images = [row for part in parts for row in part.rows], np.concatenate([part.pixels for part in parts])
         summary = summarise(experiment.header(methods), rows, [entry for part in parts for entry in part.skipped])
     else:
         summary, rows = workdir.run(experiment, Path(folder)), list(workdir.read_rows(Path(folder)))
         images = np.stack([np.atleast_3d(np.asarray(Image.open(Path(folder, "images", row["image"])))) for row in rows])
-    flat = [workdir.flat_row(row, summary) for row in rows]
-    eligible = np.array([row["eligible"] for row in flat])
-    return Result(images, eligible, eligible & [row["verdict"] == "joint" for row in flat], flat, summary)
+    eligible = np.array([row["eligible"] for row in rows])
+    joint = eligible & [row["methods"][summary["method"]]["verdict"] == "joint" for row in rows]
+    return Result(images, eligible, joint, summary, rows)
 
 
 def attack(

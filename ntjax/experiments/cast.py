@@ -29,7 +29,7 @@ class Model:
 
     def same_as(self, other: "Model") -> bool:
         return self.source is other.source or (
-            self.fingerprint == other.fingerprint and self.classifier.apply == other.classifier.apply
+            self.classifier.apply == other.classifier.apply and self.fingerprint == other.fingerprint
         )
 
 

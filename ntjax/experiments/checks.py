@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ntjax import search
+from ntjax import inference
 from ntjax.batching import Batcher
 from ntjax.classifier import NO_GRADIENTS
 from ntjax.data import Batch, Dataset, check_labels
@@ -31,7 +31,7 @@ def sample(data: Dataset) -> Batch:
 def _check_logits(model: Model, images: np.ndarray, batcher: Batcher) -> np.ndarray:
     name = model.name
     try:
-        logits = search.score(batcher, model.classifier, images)
+        logits = inference.score(batcher, model.classifier, images)
     except jax.errors.JAXTypeError as error:
         raise UsageError(f"{name} is not a JAX function, so it {NO_GRADIENTS}") from error
     shaped = logits.ndim == 2 and len(logits) == len(images) and logits.shape[1] > 1
@@ -41,7 +41,7 @@ def _check_logits(model: Model, images: np.ndarray, batcher: Batcher) -> np.ndar
         logits.min() < 0 or not np.allclose(logits.sum(1), 1, atol=1e-2),
         f"{name} returns probabilities. Have it return logits, or declare them with the option `probabilities`.",
     )
-    again = search.score(batcher, model.classifier, images[:1])
+    again = inference.score(batcher, model.classifier, images[:1])
     require(
         np.abs(again[0] - logits[0]).max() <= 0.02 * np.ptp(logits[0]),
         f"{name} is random or depends on its batch, as in training mode. Put it in inference mode.",

@@ -4,9 +4,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ntjax import search
+from ntjax import inference
 from ntjax.batching import Batcher
 from ntjax.experiments.cast import Model
 
@@ -24,6 +26,12 @@ def margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.where(true, -np.inf, logits).max(-1) - np.where(true, logits, -np.inf).max(-1)
 
 
+@jax.jit
+def _differences(pixels: jax.Array, clean: jax.Array) -> tuple[jax.Array, jax.Array]:
+    delta = jnp.abs(pixels.astype(jnp.int32) - clean)
+    return delta.max((1, 2, 3)), jnp.square(delta.astype(jnp.float32)).sum((1, 2, 3))
+
+
 @dataclasses.dataclass(frozen=True)
 class Judge:
     models: Sequence[Model]
@@ -33,7 +41,11 @@ class Judge:
         return np.array([model.role in roles for model in self.models])
 
     def logits(self, pixels: np.ndarray) -> np.ndarray:
-        return np.stack([search.score(self.batcher, model.classifier, pixels) for model in self.models], 1)
+        return np.stack([inference.score(self.batcher, model.classifier, pixels) for model in self.models], 1)
+
+    def sizes(self, pixels: np.ndarray, clean: np.ndarray) -> dict[str, np.ndarray]:
+        largest, squares = self.batcher.collect(_differences, pixels, clean)
+        return {"linf": largest / 255, "l2": squares.astype(float) ** 0.5 / 255}
 
     def scores(self, logits: np.ndarray, labels: np.ndarray, targets: np.ndarray | None = None) -> Scores:
         found = margins(logits, labels[:, None])

@@ -85,12 +85,8 @@ def adaptive(
     bim = _stepper(options, 0.25, whole=False)
     bim = bim.replace(momentum=options.momentum or _SHADOW_MOMENTUM) if pushing else bim
     attack = AdaptiveRLFE(bim, objective, transform=functools.partial(_transform, options))
-
-    def run(task: search.Task, remote: Sequence[search.Scorer]) -> search.Found:
-        checks = [*remote, *map(task.scorer, objective.models[len(remote) :])]
-        return search.adaptive(task, attack, steps, checks, pushing)
-
-    return Method(_labelled(run, objective), oracles)
+    run = _labelled(lambda task, remote: search.adaptive(task, attack, steps, remote, pushing), objective)
+    return Method(run, oracles)
 
 
 def _plain(options: Options) -> Options:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ntjax import runtime, search
+from ntjax import inference, runtime
 from ntjax.batching import Batcher
 from ntjax.classifier import Classifier
 from ntjax.data import Dataset
@@ -151,7 +151,9 @@ class Loader:
             return forms.get(self.onnx_input, unit)
         require(self.data.labelled, f"Without labels, say what {path} takes: set onnx_input to unit or normalised.")
         batch = checks.sample(self.data)
-        found = {k: judge.margins(search.score(Batcher(64), v, batch.images), batch.labels) for k, v in forms.items()}
+        found = {
+            k: judge.margins(inference.score(Batcher(64), v, batch.images), batch.labels) for k, v in forms.items()
+        }
         best = min(found, key=lambda form: ((found[form] >= 0).sum(), found[form].mean()))
         log.info(f"{Path(path).name} fits the labels best with onnx_input={best}.")
         return forms[best]

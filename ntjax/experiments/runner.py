@@ -1,6 +1,7 @@
 """The one runner: check the models, then stream chunks of images through the methods and the judge."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,7 @@ from ntjax.batching import Batcher, replicate
 from ntjax.data import Batch, Dataset
 from ntjax.experiments import checks, settings
 from ntjax.experiments.cast import Cast
+from ntjax.experiments.compiling import compile_ahead
 from ntjax.experiments.judge import Judge, columns
 from ntjax.experiments.methods import Method
 from ntjax.experiments.options import Options
@@ -46,10 +48,12 @@ class Experiment:
         runtime.prepare()
         if jax.local_device_count() > 1:
             cast = Cast(tuple(dataclasses.replace(m, classifier=replicate(m.classifier)) for m in cast.models))
-        self.data = data
-        self.batcher = Batcher.fitting(data.shape, [model.classifier for model in cast.models], options.batch_size)
+        self.data, classifiers = data, [model.classifier for model in cast.models]
+        self.batcher = Batcher.fitting(data.shape, classifiers, options.batch_size)
         self.judge = Judge(cast.models, self.batcher)
         self.plan = settings.plan(cast, data, options, release, self.batcher, spare)
+        if jax.default_backend() != "cpu":
+            compile_ahead(self.batcher, data, classifiers, self.plan.differentiated)
         self._sampled = checks.check_models(cast.models, data, self.batcher, check_accuracy)
         if self.plan.setting == "black_box" and options.access == "scores":
             checks.check_scores(cast.models, self._sampled)
@@ -57,6 +61,7 @@ class Experiment:
         if options.targeted:
             self._targets = checks.target_table(options.targets, cast, len(data), self._sampled[0].shape[1])
 
+    @functools.cached_property
     def identity(self) -> dict[str, Any]:
         """All that decides the results. A model whose weights are hidden is known by its answers."""
         models = [
@@ -109,12 +114,9 @@ class Experiment:
             found = method.run(task, [oracle.about(positions) for oracle in method.oracles])
             seconds = np.full(len(rows), (time.perf_counter() - began) / len(rows))
             scores = judge.scores(judge.logits(found.pixels), labels, targets)
-            delta = (found.pixels.astype(np.int16) - batch.images).reshape(len(rows), -1)
-            sizes = {
-                "linf": np.abs(delta).max(1) / 255,
-                "l2": np.einsum("ij,ij->i", delta, delta, dtype=np.int64) ** 0.5 / 255,
-            }
-            queries = [max((oracle.spent.pop(p, 0) for oracle in method.oracles), default=0) for p in positions]
+            sizes, queries = judge.sizes(found.pixels, batch.images), np.zeros(len(rows), int)
+            for oracle in method.oracles:
+                queries = np.maximum(queries, [oracle.spent.pop(position, 0) for position in positions.tolist()])
             costs = {"steps": found.steps, "stalled": found.stalled, "queries": queries, "seconds": seconds}
             records = columns(scores._asdict() | sizes | costs | {"verdict": judge.verdicts(scores)})
             for row, record in zip(rows, records, strict=True):
@@ -125,7 +127,7 @@ class Experiment:
     def header(self, methods: dict[str, Method]) -> dict[str, Any]:
         """What `results.json` says beside the counts."""
         method = next(iter(methods.values()))
-        return self.identity() | method.notes | {
+        return self.identity | method.notes | {
             "method": self.plan.options.method,
             "labelled": self.data.labelled,
             "class_names": list(self.data.class_names),

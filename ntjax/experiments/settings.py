@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from ntjax import search
+from ntjax import inference
 from ntjax.batching import Batcher
 from ntjax.blackbox import Oracle, setup, tc
 from ntjax.classifier import Classifier
@@ -31,12 +31,13 @@ class Plan:
     setting: str
     options: Options
     build: Callable[[Path | None], dict[str, Method]]
+    differentiated: Sequence[Classifier] = ()
     setup_data: Dataset | None = None
 
 
 def _oracles(models: list[Model], options: Options, batcher: Batcher) -> list[Oracle]:
     caps = options.access, options.queries, options.setup_queries
-    return [Oracle(functools.partial(search.score, batcher, m.classifier), *caps, batcher.chunk) for m in models]
+    return [Oracle(functools.partial(inference.score, batcher, m.classifier), *caps, batcher.chunk) for m in models]
 
 
 def _differentiable(models: list[Model], data: Dataset) -> list[Classifier]:
@@ -63,9 +64,8 @@ def with_gradients(cast: Cast, data: Dataset, options: Options) -> Plan:
     else:
         method = methods.fixed(options, attacked, protected)
     built = _with_controls(options, method, methods.white_box_controls(options, attacked))
-    return Plan(
-        "gray_box" if cast.having("attacked_shadows", "protected_shadows") else "white_box", options, lambda _: built
-    )
+    setting = "gray_box" if cast.having("attacked_shadows", "protected_shadows") else "white_box"
+    return Plan(setting, options, lambda _: built, attacked + protected)
 
 
 def black_box(cast: Cast, data: Dataset, options: Options, batcher: Batcher, spare: Callable[[], Dataset]) -> Plan:
@@ -100,7 +100,7 @@ def black_box(cast: Cast, data: Dataset, options: Options, batcher: Batcher, spa
         controls = methods.black_box_controls(options, assist, _oracles(remote, options, batcher), attacked)
         return _with_controls(options, method, controls)
 
-    return Plan("black_box", options, build, setup_data)
+    return Plan("black_box", options, build, setup_data=setup_data)
 
 
 def _stand_in(model: Model, data: Dataset) -> Classifier:
@@ -129,7 +129,7 @@ def release_check(cast: Cast, data: Dataset, options: Options, batcher: Batcher,
     options = options.for_method("adaptive_rlfe", also=["queries"])
     method = methods.adaptive(options, [stand_in], old, [True, True], _oracles([new], options, batcher))
     built = _with_controls(options, method, methods.white_box_controls(options, [stand_in]))
-    return Plan("release_check", options, lambda _: built)
+    return Plan("release_check", options, lambda _: built, old)
 
 
 def plan(

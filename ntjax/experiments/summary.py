@@ -1,12 +1,17 @@
 """From the judge's rows to the counts in `results.json`, in memory that does not grow with them."""
 
 import collections
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 _AVERAGED = ("linf", "l2", "steps", "queries")
+
+
+def _column(records: list[dict[str, Any]], name: str) -> np.ndarray:
+    return np.array([record[name] for record in records])
 
 
 class _Tally:
@@ -18,16 +23,18 @@ class _Tally:
         self.by_queries: collections.Counter[int] = collections.Counter()
         self.by_class: dict[int, np.ndarray] = collections.defaultdict(lambda: np.zeros(2 + models, int))
 
-    def add(self, row: dict[str, Any], record: dict[str, Any]) -> None:
-        joint = record["verdict"] == "joint"
-        self.sums.update(joint_all=int(joint), stalled=int(record["stalled"]))
-        self.sums.update(seconds=record["seconds"], total_queries=record["queries"])
-        self.fooled_all += record["fooled"]
-        if row["eligible"]:
-            self.sums.update({"joint": int(joint)} | {name: record[name] for name in _AVERAGED})
-            self.fooled += record["fooled"]
-            self.by_class[row["label"]] += [1, joint, *record["fooled"]]
-            self.by_queries[record["queries"]] += joint
+    def add(self, records: list[dict[str, Any]], labels: np.ndarray, eligible: np.ndarray) -> None:
+        joint, fooled = _column(records, "verdict") == "joint", _column(records, "fooled")
+        totals = {"joint_all": joint, "joint": joint[eligible], "total_queries": _column(records, "queries")}
+        totals |= {name: _column(records, name) for name in ("stalled", "seconds")}
+        totals |= {name: _column(records, name)[eligible] for name in _AVERAGED}
+        self.sums.update({name: values.sum().item() for name, values in totals.items()})
+        self.fooled_all += fooled.sum(0)
+        self.fooled += fooled[eligible].sum(0)
+        for label in np.unique(labels[eligible]).tolist():
+            self.by_class[label] += np.column_stack([eligible, joint, fooled])[eligible & (labels == label)].sum(0)
+        for count in np.unique(totals["queries"]).tolist():
+            self.by_queries[count] += int(totals["joint"][totals["queries"] == count].sum())
 
     def result(self, names: list[str], eligible: int) -> dict[str, Any]:
         def named(counts: np.ndarray) -> dict[str, int]:
@@ -53,10 +60,13 @@ def summarise(header: dict[str, Any], rows: Iterable[dict[str, Any]], skipped: l
     names = [model["name"] for model in header["models"]]
     tallies: dict[str, _Tally] = collections.defaultdict(lambda: _Tally(len(names)))
     images, eligible, right = 0, 0, np.zeros(len(names), int)
-    for row in rows:
-        images, eligible, right = images + 1, eligible + row["eligible"], right + row["clean_right"]
-        for name, record in row["methods"].items():
-            tallies[name].add(row, record)
+    rows = iter(rows)
+    while block := list(itertools.islice(rows, 1024)):
+        chosen = _column(block, "eligible")
+        images, eligible = images + len(block), eligible + int(chosen.sum())
+        right += _column(block, "clean_right").sum(0)
+        for name in block[0]["methods"]:
+            tallies[name].add([row["methods"][name] for row in block], _column(block, "label"), chosen)
     methods = {name: tally.result(names, eligible) for name, tally in tallies.items()}
     models = [
         model | {"clean_right": count, "clean_accuracy": count / images}

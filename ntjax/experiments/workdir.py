@@ -117,7 +117,7 @@ def _wait_for_others(name: str) -> None:
 
 def run(experiment: Experiment, folder: Path, config: dict[str, Any] | None = None) -> dict[str, Any]:
     """Run what is left of the experiment, and return `results.json`. That file is written last."""
-    with claim(folder, "run.json", {"format": FORMAT, **experiment.identity()}, jax.process_index()):
+    with claim(folder, "run.json", {"format": FORMAT, **experiment.identity}, jax.process_index()):
         if not (folder / "results.json").exists():
             methods = experiment.plan.build(folder / "setup")
             done = [position for path in _parts(folder) for position in next(_lines(path))["positions"]]

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from ntjax.models import convolutions
 
 EPSILON = 1e-5
+_UNDRAWN = nn.initializers.zeros  # `Architecture.init` draws the kernels.
 
 
 @jax.custom_jvp
@@ -115,8 +116,7 @@ class Conv(Layer):
         fold = norm is not None and not self.train
 
         def prepare() -> tuple[Any, jax.Array | None]:
-            init = nn.initializers.variance_scaling(2, "fan_out", "normal")
-            kernel = self.param("kernel", init, (self.size, self.size, x.shape[-1], self.features))
+            kernel = self.param("kernel", _UNDRAWN, (self.size, self.size, x.shape[-1], self.features))
             bias = self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else None
             if norm and fold:
                 scale, shift = norm.scale_and_shift(self.features)
@@ -136,7 +136,7 @@ class Dense(Layer):
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel, bias = self.constants(
             lambda: (
-                self.param("kernel", nn.initializers.normal(0.01), (x.shape[-1], self.features)),
+                self.param("kernel", _UNDRAWN, (x.shape[-1], self.features)),
                 self.param("bias", nn.initializers.zeros, (self.features,)),
             )
         )

@@ -76,12 +76,20 @@ class Architecture:
     def blank(self) -> jax.Array:
         return jnp.zeros((1, self.size, self.size, 3))
 
-    def init(self, key: jax.Array) -> Variables:
-        """Untrained `params` and `batch_stats`."""
-        return dict(self.network().init(key, self.blank(), mutable=["params", "batch_stats"]))
-
     def shapes(self) -> Variables:
-        return jax.eval_shape(self.init, jax.random.key(0))
+        return _shapes(self)
+
+    def init(self, seed: int) -> Variables:
+        """Untrained `params` and `batch_stats`. NumPy draws them in less time than JAX takes to compile the draws."""
+        rng = np.random.default_rng(seed)
+
+        def draw(path: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
+            if path[-1].key != "kernel":
+                return np.full(like.shape, path[-1].key in ("scale", "var"), np.float32)
+            deviation = 0.01 if like.ndim == 2 else (2 * like.shape[2] / like.size) ** 0.5  # He's, by fan-out.
+            return deviation * rng.standard_normal(like.shape, np.float32)
+
+        return jax.tree.map_with_path(draw, self.shapes())
 
     def classifier(self, variables: Variables, precision: str = "auto", backend: str | None = "auto") -> Classifier:
         """Freeze the network: fold its batch norm and lay out its kernels, for `backend` or for none."""
@@ -90,6 +98,12 @@ class Architecture:
         dtype = compute_dtype(precision)
         fast = None if dtype == jnp.float32 else jax.tree.map(lambda w: w.astype(dtype), weights)
         return Classifier(_Frozen(self, backend), weights, True, _Frozen(self, backend, stage=1), fast)
+
+
+@functools.cache
+def _shapes(architecture: Architecture) -> Variables:
+    init = functools.partial(architecture.network().init, mutable=["params", "batch_stats"])
+    return jax.eval_shape(lambda: init(jax.random.key(0), architecture.blank()))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from ntjax import search
+from ntjax import inference
 from ntjax.batching import Batcher, default_batch_size
 from ntjax.errors import require
 from ntjax.experiments import workdir
@@ -50,7 +50,8 @@ def figure_2(study: Study) -> Iterator[Line]:
     data = study.loader.data
     batcher = Batcher(study.options.batch_size or default_batch_size(data.shape), overlap=False)
     models = {
-        name: functools.partial(search.score, batcher, study.model(name, "monitored").classifier) for name in (R50, V16)
+        name: functools.partial(inference.score, batcher, study.model(name, "monitored").classifier)
+        for name in (R50, V16)
     }
     rows = list(itertools.islice((row for row in workdir.read_rows(folders["rlfe"]) if row["eligible"]), LIME_IMAGES))
     require(rows, "Figure 2 needs an image on which both models are right. Raise data.limit.")

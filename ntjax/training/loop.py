@@ -20,13 +20,17 @@ from ntjax.data import Dataset, training_batches
 from ntjax.errors import require
 from ntjax.training import checkpoints
 
-_STEPS_BETWEEN_CHECKPOINTS = 200
-
 
 class TrainState(train_state.TrainState):
-    """Its `apply_fn` is the loss: `(variables, context, images, labels, key) -> (loss, batch_stats)`."""
+    """Its `apply_fn` is the loss: `(variables, context, images, labels, key) -> (loss, batch_stats)`.
+
+    `tx` works at a rate of 1. The real rate rises to `peak` over a fifth of the `steps`, and then falls to zero. Those
+    two are arrays, so that trainings of any length share one compiled step.
+    """
 
     batch_stats: Any
+    peak: jax.Array
+    steps: jax.Array
     loss: jax.Array  # A running mean.
     context: Any = struct.field(default=None)  # Arrays that the loss reads and training leaves alone.
 
@@ -38,10 +42,16 @@ class TrainState(train_state.TrainState):
 
 
 def create_state(
-    loss: Callable[..., Any], variables: dict[str, Any], optimiser: optax.GradientTransformation, context: Any = None
+    loss: Callable[..., Any],
+    variables: dict[str, Any],
+    tx: optax.GradientTransformation,
+    peak: float,
+    steps: int,
+    context: Any = None,
 ) -> TrainState:
     params, stats = variables["params"], variables.get("batch_stats", {})
-    return TrainState(jnp.int32(0), loss, params, optimiser, optimiser.init(params), stats, jnp.float32(0), context)
+    numbers = jnp.float32(peak), jnp.int32(steps), jnp.float32(0)
+    return TrainState(jnp.int32(0), loss, params, tx, jax.jit(tx.init)(params), stats, *numbers, context)
 
 
 def batch_sharding() -> NamedSharding:
@@ -66,26 +76,29 @@ def train_step(state: TrainState, batches: list[Any], seed: int, split: NamedSha
 
     (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(state.params)
     mean = state.loss + (value - state.loss) / jnp.minimum(state.step + 1, 50)
-    return state.apply_gradients(grads=grads, batch_stats=stats, loss=mean)
+    updates, opt_state = state.tx.update(grads, state.opt_state, state.params)
+    rate = state.peak * jnp.interp((state.step + 0.5) / state.steps, jnp.array([0, 0.2, 1]), jnp.array([0, 1, 0]))
+    params = optax.tree.add_scale(state.params, rate, updates)
+    return state.replace(step=state.step + 1, params=params, opt_state=opt_state, batch_stats=stats, loss=mean)
 
 
 def fit(
     state: TrainState,
     datasets: list[Dataset],
     batch_size: int,
-    steps: int,
     seed: int,
     title: str,
     folder: Path | None = None,
     manifest: dict[str, Any] | None = None,
 ) -> TrainState:
-    """Train for `steps` on batches drawn equally from each data set, going on from `folder`'s checkpoint if any."""
+    """Train on batches drawn equally from each data set, going on from `folder`'s checkpoint if any."""
     runtime.prepare()
     share = max(batch_size // len(datasets), 1)
     # A batch that does not divide evenly is read whole by every process, and divided inside the step.
     even = share % jax.device_count() == 0
     shard = (jax.process_index(), jax.process_count()) if even else (0, 1)
-    state, start = place(state), 0
+    state, start, steps = place(state), 0, int(state.steps)
+    between_checkpoints = 200 if jax.default_backend() == "cpu" else 5000
     opened = checkpoints.writing(folder, {**(manifest or {}), "steps": steps}) if folder else contextlib.nullcontext()
     with opened as saved:
         if saved and (start := saved.latest_step() or 0):
@@ -100,6 +113,6 @@ def fit(
                     loss = float(state.loss)
                     require(np.isfinite(loss), f"{title} diverged by step {step}. Lower the learning_rate.")
                     bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-                if saved and (step % _STEPS_BETWEEN_CHECKPOINTS == 0 or step == steps):
+                if saved and (step % between_checkpoints == 0 or step == steps):
                     saved.save(step, state.saved())
     return jax.device_get(state)

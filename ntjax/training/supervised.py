@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -106,22 +105,18 @@ class _Loss:
 
 
 @functools.cache  # An optimiser that is built again makes the step compile again.
-def _optimiser(learning_rate: float, weight_decay: float, steps: int) -> optax.GradientTransformation:
-    def rate(step: jax.typing.ArrayLike) -> jax.Array:
-        return jnp.interp((step + 0.5) / steps, jnp.array([0, 0.2, 1]), jnp.array([0, learning_rate, 0]))
-
-    return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(rate, momentum=0.9, nesterov=True))
+def _optimiser(weight_decay: float) -> optax.GradientTransformation:
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(1.0, momentum=0.9, nesterov=True))
 
 
 def initial_state(architecture: Architecture, recipe: Recipe, steps: int, start: Variables | None) -> loop.TrainState:
-    variables = jax.jit(architecture.init)(jax.random.key(recipe.seed))
-    if start is not None:
-        head = {
-            name: variables["params"][name] for name in ("fc", "classifier", "classifier.6") if name in start["params"]
-        }
-        variables = {**start, "params": start["params"] | (head if recipe.reset_logits else {})}
-    loss = _Loss(architecture, dataclasses.replace(recipe, seed=0))
-    return loop.create_state(loss, variables, _optimiser(recipe.learning_rate, recipe.weight_decay, steps))
+    variables = start or architecture.init(recipe.seed)
+    if recipe.reset_logits:
+        fresh = architecture.init(recipe.seed)["params"]
+        head = {name: fresh[name] for name in ("fc", "classifier", "classifier.6") if name in fresh}
+        variables = {**variables, "params": variables["params"] | head}
+    loss = _Loss(architecture, dataclasses.replace(recipe, seed=0, epochs=1, learning_rate=1))  # As the step sees it.
+    return loop.create_state(loss, variables, _optimiser(recipe.weight_decay), recipe.learning_rate, steps)
 
 
 def _fixed_examples(architecture: Architecture, variables: Variables, data: Dataset, recipe: Recipe) -> Dataset:
@@ -166,7 +161,7 @@ def train(
     steps, manifest = recipe.steps(len(data)), describe(architecture, data, recipe, start) if folder else None
     state = initial_state(architecture, recipe, steps, start)
     title = f"Training {architecture.name}"
-    return loop.fit(state, datasets, recipe.batch_size, steps, recipe.seed, title, folder, manifest).variables()
+    return loop.fit(state, datasets, recipe.batch_size, recipe.seed, title, folder, manifest).variables()
 
 
 def read_checkpoint(folder: Path) -> tuple[Architecture, Variables]:

@@ -8,9 +8,9 @@ import ntjax
 from ntjax import search
 from ntjax.attacks import BIM, AdaptiveRLFE, reversed_ensemble
 from ntjax.batching import Batcher
-from ntjax.classifier import predict
 from ntjax.models import adapters
 from tests import toys
+from tests.toys import predict
 
 A, P, SHADOW = (toys.network(seed) for seed in range(3))
 IMAGES, LABELS = toys.images(A)

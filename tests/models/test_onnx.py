@@ -6,9 +6,9 @@ from safetensors.numpy import load_file
 
 import ntjax
 from ntjax import UsageError
-from ntjax.classifier import predict
 from ntjax.models import onnx_files
 from ntjax.training.demo import weight_file
+from tests.toys import predict
 
 torch = pytest.importorskip("torch")
 quantization = pytest.importorskip("onnxruntime.quantization")
