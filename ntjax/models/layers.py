@@ -24,7 +24,8 @@ def relu(x: jax.Array) -> jax.Array:
     return jnp.maximum(x, 0)
 
 
-relu.defjvps(lambda tangent, out, _: jnp.where(out > 0, tangent, 0))
+# XLA would turn `out > 0` back into a test of the input.
+relu.defjvps(lambda tangent, out, _: jnp.where(out == 0, 0, tangent))
 
 
 def _windows(x: jax.Array, axis: int, size: int, fill: float) -> list[jax.Array]:
