@@ -12,7 +12,7 @@ from ntjax.batching import Batcher
 from ntjax.classifier import Classifier
 from ntjax.data.dataset import chunks
 
-CLOSE = 0.03  # A lead of the top class, in standard deviations of the logits, that float16 is not trusted with.
+CLOSE = 0.05  # A lead of the top class, in standard deviations of the logits, that float16 is not trusted with.
 
 
 @jax.jit
@@ -46,3 +46,9 @@ def score(batcher: Batcher, model: Classifier, pixels: Any, rows: np.ndarray | N
             exact, pixels, rows=rows[close]
         )
     return logits
+
+
+def margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """`attacks.margin` on the host, where arrays of any shape need no compiling."""
+    true = np.arange(logits.shape[-1]) == labels[..., None]
+    return np.where(true, -np.inf, logits).max(-1) - np.where(true, logits, -np.inf).max(-1)

@@ -121,7 +121,8 @@ def adaptive(task: Task, attack: AdaptiveRLFE, steps: int, remote: Sequence[Scor
     iterate is then checked. An example that passes is finished, and the rest go on, checked at each step.
     """
     rule, batcher, rows = attack.weightless(), task.batcher, task.rows()
-    unchecked, checks = max(pushing, 1), [*remote, *attack.objective.models[len(remote) :]]
+    unchecked = max(pushing, 1)
+    checks: list[Scorer | Classifier] = [*remote, *attack.objective.models[len(remote) :]]
 
     @jax.vmap
     def push(state: Any) -> Any:

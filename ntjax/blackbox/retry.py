@@ -6,14 +6,12 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from ntjax import search
+from ntjax import inference, search
 
 
 def fooled(answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Whether each model, on the second axis of its scores or labels, is wrong."""
-    if answers.ndim == 2:
-        return answers != labels[:, None]
-    return answers.max(2) > np.take_along_axis(answers, labels[:, None, None], 2)[..., 0]
+    return answers != labels[:, None] if answers.ndim == 2 else inference.margins(answers, labels[:, None]) > 0
 
 
 def until_valid(

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     handler, logger = logging.StreamHandler(), logging.getLogger("ntjax")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.ERROR)  # orbax narrates its options.
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # orbax narrates its options, and the errors that it raises.
     try:
         commands.run(*arguments.parse(sys.argv[1:] if argv is None else argv))
     except KeyboardInterrupt:

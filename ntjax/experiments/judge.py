@@ -21,11 +21,6 @@ class Scores(NamedTuple):
     fooled: np.ndarray  # Wrong or, for a model with a target, giving that target.
 
 
-def margins(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    true = np.arange(logits.shape[-1]) == labels[..., None]
-    return np.where(true, -np.inf, logits).max(-1) - np.where(true, logits, -np.inf).max(-1)
-
-
 @jax.jit
 def _differences(pixels: jax.Array, clean: jax.Array) -> tuple[jax.Array, jax.Array]:
     delta = jnp.abs(pixels.astype(jnp.int32) - clean)
@@ -48,11 +43,11 @@ class Judge:
         return {"linf": largest / 255, "l2": squares.astype(float) ** 0.5 / 255}
 
     def scores(self, logits: np.ndarray, labels: np.ndarray, targets: np.ndarray | None = None) -> Scores:
-        found = margins(logits, labels[:, None])
+        found = inference.margins(logits, labels[:, None])
         fooled = found > 0
         if targets is not None:
             for role in {"attacked", "attacked_shadows"} & {model.role for model in self.models}:
-                fooled[:, self.having(role)] = margins(logits[:, self.having(role)], targets) < 0
+                fooled[:, self.having(role)] = inference.margins(logits[:, self.having(role)], targets) < 0
         return Scores(logits.argmax(-1), found, fooled)
 
     def eligible(self, clean: Scores) -> np.ndarray:

@@ -15,7 +15,7 @@ from ntjax.batching import Batcher
 from ntjax.classifier import Classifier
 from ntjax.data import Dataset
 from ntjax.errors import UsageError, choose, require
-from ntjax.experiments import checks, judge
+from ntjax.experiments import checks
 from ntjax.experiments.cast import ROLES, Cast, Model, numbered
 from ntjax.models import adapters, onnx_files, weights, zoo
 from ntjax.models.zoo import Architecture, Variables
@@ -152,7 +152,7 @@ class Loader:
         require(self.data.labelled, f"Without labels, say what {path} takes: set onnx_input to unit or normalised.")
         batch = checks.sample(self.data)
         found = {
-            k: judge.margins(inference.score(Batcher(64), v, batch.images), batch.labels) for k, v in forms.items()
+            k: inference.margins(inference.score(Batcher(64), v, batch.images), batch.labels) for k, v in forms.items()
         }
         best = min(found, key=lambda form: ((found[form] >= 0).sum(), found[form].mean()))
         log.info(f"{Path(path).name} fits the labels best with onnx_input={best}.")
@@ -189,6 +189,8 @@ class Loader:
         require(self._trains or not self.epochs, "epochs does not apply, as no model is trained. Leave it out.")
         has_onnx = any(reference.lower().endswith(".onnx") for reference in references)
         require(has_onnx or self.onnx_input == "auto", "onnx_input does not apply, as no model is an ONNX file.")
+        has_zoo = any(model.classifier.from_zoo for model in loaded)
+        require(has_zoo or self.precision == "auto", "precision does not apply, as no model is from the zoo.")
         return loaded
 
     def cast(self, roles: Mapping[str, Sequence[Any]], release: bool = False) -> Cast:

@@ -104,8 +104,8 @@ def black_box(cast: Cast, data: Dataset, options: Options, batcher: Batcher, spa
 
 
 def _stand_in(model: Model, data: Dataset) -> Classifier:
-    built = onnx_files.stand_in(model.classifier)
     try:
+        built = onnx_files.stand_in(model.classifier)
         jax.eval_shape(built, np.zeros((1, *data.shape), np.float32))
     except (TypeError, ValueError, KeyError) as error:
         raise NotImplementedError(f"ntjax cannot follow its graph ({type(error).__name__})") from error
