@@ -33,10 +33,10 @@ STEPS = 10  # In each timed call, so that a peer's fixed costs are spread.
 Jobs = dict[str, dict[str, Callable[[], Any]]]
 
 
-def _timed(call: Callable[[], Any], repeats: int) -> tuple[float, Any]:
-    """The median time, and what the call gives."""
-    times = []
-    for _ in range(repeats):
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    """The median of up to five timings, fewer once they have taken four seconds, and what the call gives."""
+    times: list[float] = []
+    while len(times) < 5 and sum(times) < 4:
         began, result = time.perf_counter(), call()
         times.append(time.perf_counter() - began)
     return statistics.median(times), result
@@ -54,9 +54,7 @@ def contend(arguments: argparse.Namespace) -> None:
             call()
     print("warm", flush=True)
     input()
-    figures = {
-        title: {name: _timed(call, arguments.repeats) for name, call in calls.items()} for title, calls in jobs.items()
-    }
+    figures = {title: {name: _timed(call) for name, call in calls.items()} for title, calls in jobs.items()}
     print(json.dumps(figures | {"memory": [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10, side.gpu_mb()]}))
 
 
@@ -115,7 +113,6 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", required=True)
     parser.add_argument("--batch", type=int, default=32, help="on a GPU, use 1024 at 32 px and 64 at 224 px")
     parser.add_argument("--count", type=int, default=128, help="images to attack and verify; a small set is repeated")
-    parser.add_argument("--repeats", type=int, default=3, help="timings of each call, whose median is shown")
     parser.add_argument("--peers", nargs="*", default=CONTENDERS[1:], choices=CONTENDERS[1:])
     parser.add_argument("--compile", action="store_true", help="torch.compile the tuned peer, as is the rule on a GPU")
     parser.add_argument("--skip", nargs="*", default=(), choices=("train", "starts"))

@@ -17,8 +17,8 @@ from ntjax.data import from_arrays
 from ntjax.errors import require
 from ntjax.training import loop
 
-ROUNDS, EPOCHS, BATCH_SIZE, LEARNING_RATE = 4, 2, 64, 2e-3
-_ADAM = optax.adam(1.0, b2=0.99)
+ROUNDS, EPOCHS, BATCH_SIZE, LEARNING_RATE = 4, 3, 256, 4e-3
+_ADAM = optax.adam(loop.UNIT_RATE, b2=0.99)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,6 +25,7 @@ from ntjax.classifier import Classifier
 
 SETUP_STEPS, STAND_IN_STEPS = 3, 12  # Steps on the stand-ins alone, before a set-up query and before an image's first.
 _STAND_IN_QUERIES = 8
+_ASSIST_STEPS = 3  # Before an image's first query.
 _RIVALS = 9  # The classes that paths head for: the runners-up on the clean image.
 _EACH = (-1, 1, 1, 1)
 
@@ -63,15 +64,21 @@ def _towards(logits: jax.Array, classes: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _random_direction(model: Classifier, image: jax.Array, key: jax.Array) -> jax.Array:
-    """The gradient of a random mix of the model's early channels, or of its logits if it exposes none."""
+def _early_directions(model: Classifier, image: jax.Array, clean: jax.Array, key: jax.Array) -> jax.Array:
+    """The gradients of a random mix of the model's early channels, and of their distance from the clean image's.
+
+    The second transfers better than a margin's gradient (Huang et al., 2019). A model that exposes no channels mixes
+    its logits, and has no second.
+    """
     model = model.fast()
 
     def response(image: jax.Array) -> jax.Array:
-        out = (model.features or model.apply)(model.weights, image[None]).astype(jnp.float32)
-        return jnp.sum(out * jax.random.normal(key, out.shape[-1:]))
+        return (model.features or model.apply)(model.weights, image[None]).astype(jnp.float32)
 
-    return usable(jax.grad(response)(image))[0]
+    out, pull_back = jax.vjp(response, image)
+    mix = jnp.broadcast_to(jax.random.normal(key, out.shape[-1:]), out.shape)
+    away = pull_back(out - response(clean))[0] if model.features else jnp.zeros_like(image)
+    return jax.vmap(usable)(jnp.stack([pull_back(mix)[0], away]))[0]
 
 
 @jax.jit
@@ -86,6 +93,7 @@ class Guided(struct.PyTreeNode):
         local: One model that guides for all the remote ones, or a stand-in for each.
         signs: 1 for each attacked remote model, then -1 for each protected one.
         exploration: The random direction's weight: the change in margin that it is credited with over the budget.
+        departure: The weight of the way out from the clean image's early features, beside the margin's gradient.
         patience: Queries without a clear gain, after which a path is left.
         stride: How many times larger a path's first step is.
     """
@@ -95,14 +103,17 @@ class Guided(struct.PyTreeNode):
     signs: jax.Array
     prior: Prior = Prior()
     exploration: float = 1.5
+    departure: float = 0.7
     patience: int = 12
     stride: float = 2.0
     labels_only: bool = struct.field(pytree_node=False, default=False)
 
     def with_local(self, models: Sequence[Classifier]) -> "Guided":
         """With a stand-in for each remote model, whose margins are then trusted more."""
-        fitted = Prior(slope=1.0, offset_spread=2.0, spread=2.5)
-        return self if models[0] is self.local[0] else self.replace(local=tuple(models), prior=fitted)
+        if models[0] is self.local[0]:
+            return self
+        prior = Prior(slope=0.9, offset_spread=2.0, spread=2.5)
+        return self.replace(bim=self.bim.replace(momentum=0.8), local=tuple(models), prior=prior, departure=0.0)
 
     def weightless(self) -> "Guided":
         return self.replace(local=())
@@ -118,7 +129,7 @@ class Guided(struct.PyTreeNode):
         rule, classes = self.weightless(), jnp.stack([state.label, state.path.target])
         image, key = self.bim.look(state.inner, state.path.pixels / 255)
         gradients = jnp.stack([loss_gradient(model, _towards, image, classes)[0] for model in self.local])
-        plan = rule._plan(state, gradients, _random_direction(self.local[0], image, key))
+        plan = rule._plan(state, gradients, _early_directions(self.local[0], image, state.inner.clean, key))
         trial = self._scored(rule._move(state, plan))
         return self._scored(rule._move(state, rule._correct(state, plan, trial)))
 
@@ -172,8 +183,10 @@ class Guided(struct.PyTreeNode):
         return self.signs * means, self.signs * jnp.maximum(slopes, self.prior.slope / 4), self.signs[:, None] * pulls
 
     @jax.jit
-    def _plan(self, state: GuidedState, gradients: jax.Array, random: jax.Array) -> _Plan:
-        margins, slopes, pulls = self._slopes(state)
+    def _plan(self, state: GuidedState, gradients: jax.Array, early: jax.Array) -> _Plan:
+        (margins, slopes, pulls), (random, away) = self._slopes(state), early
+        away = away / jnp.maximum(jnp.abs(away).mean(), 1e-30) * jnp.abs(gradients).mean()
+        gradients = (gradients + self.departure * away) / jnp.hypot(1, self.departure * away.any())
         local = slopes.reshape(_EACH) * gradients / logit_scale(state.clean_logits).reshape(_EACH)
         random *= self.exploration / jnp.maximum(self.bim.eps * jnp.sum(random * self.bim.norm.steepest(random)), 1e-30)
         if self.labels_only:
@@ -233,7 +246,7 @@ def run(
     Stand-ins, if `fitted`, lead the first queries. Where they are wrong they stay wrong, so `guide` then starts afresh.
     """
     first = min(queries, _STAND_IN_QUERIES) if fitted else queries
-    state = _search(task, fitted or guide, oracles, first, STAND_IN_STEPS if fitted else 1)
+    state = _search(task, fitted or guide, oracles, first, STAND_IN_STEPS if fitted else _ASSIST_STEPS)
     found, left = search.found(task, state.best, state.inner), _unfinished(state, task.rows())
     if first < queries and len(left):
         narrowed: list[search.Scorer] = [functools.partial(_about, oracle, left) for oracle in oracles]

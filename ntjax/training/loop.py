@@ -20,11 +20,13 @@ from ntjax.data import Dataset, training_batches
 from ntjax.errors import require
 from ntjax.training import checkpoints
 
+UNIT_RATE = optax.constant_schedule(1.0)  # A schedule, because checkpoints hold its count.
+
 
 class TrainState(train_state.TrainState):
     """Its `apply_fn` is the loss: `(variables, context, images, labels, key) -> (loss, batch_stats)`.
 
-    `tx` works at a rate of 1. The real rate rises to `peak` over a fifth of the `steps`, and then falls to zero. Those
+    `tx` works at `UNIT_RATE`. The real rate rises to `peak` over a fifth of the `steps`, and then falls to zero. Those
     two are arrays, so that trainings of any length share one compiled step.
     """
 

@@ -106,7 +106,7 @@ class _Loss:
 
 @functools.cache  # An optimiser that is built again makes the step compile again.
 def _optimiser(weight_decay: float) -> optax.GradientTransformation:
-    return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(1.0, momentum=0.9, nesterov=True))
+    return optax.chain(optax.add_decayed_weights(weight_decay), optax.sgd(loop.UNIT_RATE, momentum=0.9, nesterov=True))
 
 
 def initial_state(architecture: Architecture, recipe: Recipe, steps: int, start: Variables | None) -> loop.TrainState:
