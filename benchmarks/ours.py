@@ -58,3 +58,7 @@ def jobs(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace) 
 
 def gpu_mb() -> int:
     return (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) >> 20
+
+
+def rest() -> None:
+    """JAX keeps its memory."""

@@ -50,27 +50,26 @@ def _judge(net: Any) -> Any:
     return logits
 
 
-def _margins(logits: list[Any], labels: Any, reduce: Any = torch.amax) -> Any:
-    """Signed so that all are positive on success. The first network is the attacked one."""
-    stacked, index = torch.stack(logits), labels.expand(len(logits), -1)[..., None]
-    margins = reduce(stacked.scatter(2, index, -torch.inf), 2) - stacked.gather(2, index)[..., 0]
-    return torch.cat([margins[:1], -margins[1:]])
+def _margin(logits: Any, labels: Any, reduce: Any = torch.amax) -> Any:
+    return reduce(logits.scatter(1, labels[:, None], -torch.inf), 1) - logits.gather(1, labels[:, None])[:, 0]
 
 
 def _rlfe(nets: list[Any], clean: Any, labels: Any, size: int, early: bool = False) -> Any:
-    """Ten steps of Eq. 2. With `early`, finished images drop out, and the rest are packed into full batches."""
+    """Ten steps of Eq. 2 against the first network. With `early`, finished images drop out and the rest close up."""
     x, live = clean.clone(), torch.arange(len(clean), device=DEVICE)
     for _ in range(STEPS):
         going = []
         for rows in live.split(size):
             # On a GPU a new shape would be tuned and compiled anew, so the last batch is padded.
             padded = torch.cat([rows, rows[:1].expand(size - len(rows))]) if ON_GPU else rows
-            torch.compiler.cudagraph_mark_step_begin()
-            point = x[padded].requires_grad_()
-            margins = _margins([net(point) for net in nets], labels[padded], torch.logsumexp)[:, : len(rows)]
-            going.append(margins.amin(0) < (1 if early else torch.inf))
-            (gradient,) = torch.autograd.grad(margins.sum(), point)
-            moved = x[rows] + STEP * gradient[: len(rows)].sign() * going[-1][:, None, None, None]
+            point, margins = x[padded].requires_grad_(), []
+            point.grad = torch.zeros_like(point)
+            for i, net in enumerate(nets):
+                torch.compiler.cudagraph_mark_step_begin()
+                margins.append(_margin(net(point), labels[padded], torch.logsumexp) * (-1 if i else 1))
+                margins[-1].sum().backward()
+            going.append(torch.stack(margins).amin(0)[: len(rows)] < (1 if early else torch.inf))
+            moved = x[rows] + STEP * point.grad[: len(rows)].sign() * going[-1][:, None, None, None]
             x[rows] = torch.clamp(moved, clean[rows] - EPS, clean[rows] + EPS).clamp(0, 1)
         if early and not len(live := live[torch.cat(going)]):
             break
@@ -91,9 +90,11 @@ def _verified(nets: list[Any], judges: list[Any], data: tuple[np.ndarray, np.nda
     clean, labels = _upload(*data)
     examples = (_rlfe(nets, clean, labels, size, early) * 255).round() / 255
     _download(examples)
-    before, after = (_margins([judge(x.split(size)) for judge in judges], labels) for x in (clean, examples))
-    right = (before[0] < 0) & (before[1:] > 0).all(0)
-    return f"{(right & (after > 0).all(0)).sum()}/{right.sum()}"
+    before, after = (
+        torch.stack([_margin(judge(x.split(size)), labels) for judge in judges]) for x in (clean, examples)
+    )
+    right = (before < 0).all(0)
+    return f"{(right & (after[0] > 0) & (after[1:] < 0).all(0)).sum()}/{right.sum()}"
 
 
 def _steps(peer: str, net: Any, images: np.ndarray, labels: np.ndarray, size: int) -> Callable[[], int]:
@@ -158,3 +159,8 @@ def jobs(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace) 
 
 def gpu_mb() -> int:
     return torch.cuda.max_memory_reserved() >> 20 if ON_GPU else 0
+
+
+def rest() -> None:
+    """Leave the GPU's memory to the others."""
+    torch.cuda.empty_cache()

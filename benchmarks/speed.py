@@ -3,8 +3,8 @@
     python -m benchmarks.speed --images cifar-10-batches-bin --models resnet50@r.pt vgg16_bn@v.pt densenet121@d.pt
     python -m benchmarks.speed --data imagenet2012 --images photos --models resnet50 vgg16 densenet121
 
-The first model is attacked and the others protected. Each contender has its own process. They warm up together, and
-are then timed one after another.
+The first model is attacked and the others protected. Each contender has its own process. All warm up, and are then
+timed one after another.
 """
 
 import argparse
@@ -22,11 +22,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from benchmarks import commands
 from ntjax import runtime
 from ntjax.data import load
 from ntjax.report.text import table
 
 CONTENDERS = ("ntjax", "torchattacks", "foolbox", "pytorch", "pytorch_tuned")
+COMPILING = ("ntjax", "pytorch_tuned")
 STEPS = 10  # In each timed call, so that a peer's fixed costs are spread.
 
 # For each table, the calls to time. Steps and updates give how many they made, and attacks their joint successes.
@@ -52,6 +54,7 @@ def contend(arguments: argparse.Namespace) -> None:
     for calls in jobs.values():
         for call in calls.values():
             call()
+    side.rest()
     print("warm", flush=True)
     input()
     figures = {title: {name: _timed(call) for name, call in calls.items()} for title, calls in jobs.items()}
@@ -59,30 +62,30 @@ def contend(arguments: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def warming(names: list[str], argv: list[str]) -> Iterator[dict[str, subprocess.Popen]]:
-    """Start the contenders. JAX is told to leave the GPU's memory for the others."""
+def warmed(names: list[str], argv: list[str]) -> Iterator[dict[str, subprocess.Popen]]:
+    """The contenders' processes. Those that compile do so side by side, while the rest warm up one at a time."""
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     start = functools.partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    command, processes = [sys.executable, "-m", "benchmarks.speed", *argv, "--only"], {}
     with contextlib.ExitStack() as stack:
-        command = [sys.executable, "-m", "benchmarks.speed", *argv, "--only"]
-        yield {name: stack.enter_context(start([*command, name])) for name in names}
+        for name in sorted(set(names) & set(COMPILING)):
+            processes[name] = stack.enter_context(start([*command, name]))
+        for name in sorted(names, key=COMPILING.__contains__):
+            process = processes[name] = processes.get(name) or stack.enter_context(start([*command, name]))
+            if not (process.stdout and process.stdout.readline()):
+                print(f"{name} failed, and is left out.", file=sys.stderr)
+                del processes[name]
+        yield {name: processes[name] for name in names if name in processes}
 
 
 def race(processes: dict[str, subprocess.Popen]) -> dict[str, Any]:
-    if failed := [name for name, process in processes.items() if not (process.stdout and process.stdout.readline())]:
-        sys.exit(f"{', '.join(failed)} failed.")
     return {name: json.loads(process.communicate(b"\n")[0]) for name, process in processes.items()}
 
 
 def starts() -> list[list[str]]:
     """The whole demo command, with an empty compilation cache and then a full one."""
-    rows = [["Demo, start to finish", "s"]]
-    with tempfile.TemporaryDirectory() as folder:
-        for name in ("cold", "warm"):
-            began, command = time.perf_counter(), [sys.executable, "main.py", f"--workdir={folder}/{name}"]
-            subprocess.run(command, env=os.environ | {"NTJAX_CACHE": folder}, check=True, capture_output=True)
-            rows.append([name, f"{time.perf_counter() - began:.1f}"])
-    return rows
+    with tempfile.TemporaryDirectory() as cache:
+        return [[f"Demo, {name}", commands.run([], {"NTJAX_CACHE": cache})] for name in ("cold", "warm")]
 
 
 def tables(results: dict[str, Any]) -> Iterator[list[list[str]]]:
@@ -121,7 +124,7 @@ def main() -> None:
     if arguments.only:
         contend(arguments)
         return
-    with warming(["ntjax", *arguments.peers], sys.argv[1:]) as processes:
+    with warmed(["ntjax", *arguments.peers], sys.argv[1:]) as processes:
         print(*map(table, tables(race(processes))), sep="\n\n")
     if "starts" not in arguments.skip:
         print("\n" + table(starts()))

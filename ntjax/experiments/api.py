@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -57,18 +57,14 @@ def _dataset(images: Any, labels: Any) -> Dataset:
 
 def _listed(models: Any) -> list[Any]:
     """One model, or a list or tuple of them. A function with its weights is one model."""
-    pair = (
-        isinstance(models, tuple)
-        and len(models) == 2
-        and not (callable(models[1]) or isinstance(models[1], str | tuple))
-    )
-    return (
-        []
-        if models is None
-        else list(models)
-        if isinstance(models, Sequence) and not (pair or isinstance(models, str))
-        else [models]
-    )
+    match models:
+        case None:
+            return []
+        case tuple((_, weights)) if not (callable(weights) or isinstance(weights, str | tuple)):
+            return [models]
+        case [*listed]:
+            return listed
+    return [models]
 
 
 def _spare(train_data: Any) -> Callable[[], Dataset]:
