@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import ntjax
-from benchmarks.speed import STEPS, Jobs
+from benchmarks.speed import Jobs
 from ntjax import search
 from ntjax.attacks import BIM, cross_entropy, reversed_ensemble
 from ntjax.batching import Batcher
@@ -16,12 +16,12 @@ from ntjax.models.zoo import Architecture
 from ntjax.training import loop, supervised
 
 
-def _steps(model: ntjax.Classifier, task: search.Task) -> int:
-    search.fixed_steps(task, BIM(8 / 255, 3 / 255), reversed_ensemble([model], (), cross_entropy), STEPS)
-    return STEPS * len(task.images) // task.batcher.size
+def _steps(model: ntjax.Classifier, task: search.Task, steps: int) -> int:
+    search.fixed_steps(task, BIM(8 / 255, 3 / 255), reversed_ensemble([model], (), cross_entropy), steps)
+    return steps * len(task.images) // task.batcher.size
 
 
-def _updates(name: str, images: np.ndarray, labels: np.ndarray) -> Callable[[], int]:
+def _updates(name: str, images: np.ndarray, labels: np.ndarray, steps: int) -> Callable[[], int]:
     side = images.shape[1]
     architecture = Architecture(name, side, 10 if side < 64 else 1000, side < 64)
     recipe = supervised.Recipe(learning_rate=1e-3, augment=False)
@@ -29,10 +29,10 @@ def _updates(name: str, images: np.ndarray, labels: np.ndarray) -> Callable[[], 
 
     def run() -> int:
         nonlocal state
-        for _ in range(STEPS):
+        for _ in range(steps):
             state = loop.train_step(state, batch, 0, loop.batch_sharding())
         jax.block_until_ready(state)
-        return STEPS
+        return steps
 
     return run
 
@@ -49,10 +49,12 @@ def jobs(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace) 
     two_batches = task.take(np.arange(2 * size))
     made: Jobs = {
         "verified": {"adaptive_rlfe": attack},
-        "step": {name: functools.partial(_steps, model, two_batches) for name, model in models.items()},
+        "step": {
+            name: functools.partial(_steps, model, two_batches, arguments.steps) for name, model in models.items()
+        },
     }
     if "train" not in arguments.skip:
-        made["train"] = {name: _updates(name, images[:size], labels[:size]) for name in models}
+        made["train"] = {name: _updates(name, images[:size], labels[:size], arguments.steps) for name in models}
     return made
 
 

@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental.optimization import fuse
 
 from benchmarks import torch_zoo
-from benchmarks.speed import STEPS, Jobs
+from benchmarks.speed import Jobs
 from ntjax.inference import CLOSE
 from ntjax.models import weights
 
@@ -54,10 +54,10 @@ def _margin(logits: Any, labels: Any, reduce: Any = torch.amax) -> Any:
     return reduce(logits.scatter(1, labels[:, None], -torch.inf), 1) - logits.gather(1, labels[:, None])[:, 0]
 
 
-def _rlfe(nets: list[Any], clean: Any, labels: Any, size: int, early: bool = False) -> Any:
-    """Ten steps of Eq. 2 against the first network. With `early`, finished images drop out and the rest close up."""
+def _rlfe(nets: list[Any], clean: Any, labels: Any, size: int, early: bool = False, steps: int = 10) -> Any:
+    """Eq. 2 against the first network. With `early`, finished images drop out and the rest close up."""
     x, live = clean.clone(), torch.arange(len(clean), device=DEVICE)
-    for _ in range(STEPS):
+    for _ in range(steps):
         going = []
         for rows in live.split(size):
             # On a GPU a new shape would be tuned and compiled anew, so the last batch is padded.
@@ -97,41 +97,41 @@ def _verified(nets: list[Any], judges: list[Any], data: tuple[np.ndarray, np.nda
     return f"{(right & (after[0] > 0) & (after[1:] < 0).all(0)).sum()}/{right.sum()}"
 
 
-def _steps(peer: str, net: Any, images: np.ndarray, labels: np.ndarray, size: int) -> Callable[[], int]:
-    attack: Any = functools.partial(_rlfe, [net], size=size)
+def _steps(peer: str, net: Any, images: np.ndarray, labels: np.ndarray, size: int, steps: int) -> Callable[[], int]:
+    attack: Any = functools.partial(_rlfe, [net], size=size, steps=steps)
     if peer == "torchattacks":
         import torchattacks
 
-        attack = torchattacks.BIM(net, EPS, STEP, STEPS)
+        attack = torchattacks.BIM(net, EPS, STEP, steps)
     if peer == "foolbox":
         import foolbox
 
-        bim = foolbox.attacks.LinfBasicIterativeAttack(abs_stepsize=STEP, steps=STEPS)
+        bim = foolbox.attacks.LinfBasicIterativeAttack(abs_stepsize=STEP, steps=steps)
         attack = functools.partial(bim.run, foolbox.PyTorchModel(net, (0, 1)), epsilon=EPS)
 
     def run() -> int:
         x, y = _upload(images[: 2 * size], labels[: 2 * size])
         _download(torch.cat(list(map(attack, x.split(size), y.split(size)))))
-        return 2 * STEPS
+        return 2 * steps
 
     return run
 
 
-def _updates(net: Any, images: Any, labels: Any) -> Callable[[], int]:
+def _updates(net: Any, images: Any, labels: Any, steps: int) -> Callable[[], int]:
     """In float32 on a CPU, and on a GPU in mixed precision and channels-last."""
     layout = torch.channels_last if ON_GPU else torch.contiguous_format
     net = copy.deepcopy(net).requires_grad_().train().to(memory_format=layout)
     optimiser = torch.optim.SGD(net.parameters(), 1e-3, 0.9, weight_decay=5e-4, nesterov=True)
 
     def run() -> int:
-        for _ in range(STEPS):
+        for _ in range(steps):
             optimiser.zero_grad()
             with torch.autocast(DEVICE, torch.bfloat16, enabled=ON_GPU):
                 loss = torch.nn.functional.cross_entropy(net(images.contiguous(memory_format=layout)), labels)
             loss.backward()
             optimiser.step()
         loss.item()
-        return STEPS
+        return steps
 
     return run
 
@@ -146,14 +146,16 @@ def jobs(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace) 
             name: torch.compile(_tuned(net, torch.bfloat16), mode=mode, disable=disable) for name, net in plain.items()
         }
     if peer != "pytorch":
-        made["step"] = {name: _steps(peer, net, images, labels, size) for name, net in nets.items()}
+        made["step"] = {name: _steps(peer, net, images, labels, size, arguments.steps) for name, net in nets.items()}
     if peer.startswith("pytorch"):
         attack = functools.partial(
             _verified, list(nets.values()), list(map(_judge, plain.values())), (images, labels), size
         )
         made["verified"] = {"ten steps": lambda: attack(early=False), "stopping early": lambda: attack(early=True)}
     if peer == "pytorch" and "train" not in arguments.skip:
-        made["train"] = {name: _updates(net, *_upload(images[:size], labels[:size])) for name, net in plain.items()}
+        made["train"] = {
+            name: _updates(net, *_upload(images[:size], labels[:size]), arguments.steps) for name, net in plain.items()
+        }
     return made
 
 

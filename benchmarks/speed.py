@@ -29,7 +29,6 @@ from ntjax.report.text import table
 
 CONTENDERS = ("ntjax", "torchattacks", "foolbox", "pytorch", "pytorch_tuned")
 COMPILING = ("ntjax", "pytorch_tuned")
-STEPS = 10  # In each timed call, so that a peer's fixed costs are spread.
 
 # For each table, the calls to time. Steps and updates give how many they made, and attacks their joint successes.
 Jobs = dict[str, dict[str, Callable[[], Any]]]
@@ -116,6 +115,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", required=True)
     parser.add_argument("--batch", type=int, default=32, help="on a GPU, use 1024 at 32 px and 64 at 224 px")
     parser.add_argument("--count", type=int, default=128, help="images to attack and verify; a small set is repeated")
+    parser.add_argument("--steps", type=int, default=10, help="in each timed call, to spread its fixed costs")
     parser.add_argument("--peers", nargs="*", default=CONTENDERS[1:], choices=CONTENDERS[1:])
     parser.add_argument("--compile", action="store_true", help="torch.compile the tuned peer, as is the rule on a GPU")
     parser.add_argument("--skip", nargs="*", default=(), choices=("train", "starts"))

@@ -67,7 +67,7 @@ def _towards(logits: jax.Array, classes: jax.Array) -> jax.Array:
 def _early_directions(model: Classifier, image: jax.Array, clean: jax.Array, key: jax.Array) -> jax.Array:
     """The gradients of a random mix of the model's early channels, and of their distance from the clean image's.
 
-    The second transfers better than a margin's gradient (Huang et al., 2019). A model that exposes no channels mixes
+    The second transfers better than a margin's gradient. A model that exposes no channels mixes
     its logits, and has no second.
     """
     model = model.fast()
