@@ -43,7 +43,7 @@ class Options:
 
     model: str = "resnet18"
     per_class: bool = True
-    epochs: int = 10
+    epochs: int = 4
     weight_decay: float = 5e-3
     first: float = 0.625
     second: float = 0.5
@@ -121,8 +121,9 @@ class TransferabilityClassification:
         return record
 
     def propose(self, task: search.Task, attempt: int) -> search.Found:
-        found, share = self.first_stage(task, random_start=attempt > 0), self.options.second / 2
-        second = BIM(share, 2 * share / _SECOND_STEPS)
+        found = self.first_stage(task, random_start=attempt > 0)
+        # In whole grey levels. A smaller step convinces the classifier, and is then lost when the pixels are rounded.
+        second = BIM(self.options.second / 2, 1 / (2 * self.levels))
         for label, model in self.classifiers.items():
             rows = task.rows() if label is None else np.flatnonzero(task.labels == label)
             if len(rows):
