@@ -66,7 +66,8 @@ class Batcher:
         tiny = shape[0] * shape[1] <= 64**2 and all(0 < count < 3e6 for count in weights)
         # A model from outside the zoo may call back into Python, and two callbacks at once can deadlock XLA's CPU pool.
         from_zoo = all(model.from_zoo or not model.differentiable for model in models)
-        return cls(size or default_batch_size(shape), 1 if tiny else 8, from_zoo)
+        usual = default_batch_size(shape) * (2 if tiny and jax.default_backend() == "cpu" else 1)
+        return cls(size or usual, 1 if tiny else 8, from_zoo)
 
     @property
     def chunk(self) -> int:

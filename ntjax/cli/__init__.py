@@ -1,5 +1,6 @@
 """The command line. ml_collections stops here: everything below takes dataclasses and plain arguments."""
 
+import gc
 import logging
 import os
 import sys
@@ -21,6 +22,8 @@ def _explain(error: Exception) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    gc.freeze()  # Else every collection walks JAX's modules, and so does the exit.
+    gc.set_threshold(100_000)
     handler, logger = logging.StreamHandler(), logging.getLogger("ntjax")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)

@@ -1,7 +1,8 @@
-"""Compile a run's networks side by side. On a GPU each takes many seconds, and the run would meet them in turn."""
+"""Compile a run's networks side by side. Each takes seconds, and the run would meet them in turn."""
 
 import dataclasses
 import functools
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -24,6 +25,7 @@ def compile_ahead(
 ) -> None:
     """Run each zoo network once on blank images, in each batch shape that this many images need."""
     batcher = dataclasses.replace(batcher, overlap=False)
+    counts = [1] if batcher.is_few(len(data)) or batcher.shrink == 1 else [batcher.size, 1]
 
     def run(model: Classifier, gradient: bool, count: int) -> None:
         pixels = np.zeros((count, *data.shape), np.uint8)
@@ -36,10 +38,10 @@ def compile_ahead(
     jobs = {
         (model.apply, data.shape, batcher, gradient, count): (model, gradient, count)
         for gradient, models in ((True, differentiated), (False, scored))
-        for count in ([1] if batcher.is_few(len(data)) else [batcher.size, 1])
+        for count in counts
         for model in models
         if model.from_zoo
     }
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(lambda key: run(*jobs[key]), [key for key in jobs if key not in _compiled]))
     _compiled.update(jobs)

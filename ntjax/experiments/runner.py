@@ -52,8 +52,7 @@ class Experiment:
         self.batcher = Batcher.fitting(data.shape, classifiers, options.batch_size)
         self.judge = Judge(cast.models, self.batcher)
         self.plan = settings.plan(cast, data, options, release, self.batcher, spare)
-        if jax.default_backend() != "cpu":
-            compile_ahead(self.batcher, data, classifiers, self.plan.differentiated)
+        compile_ahead(self.batcher, data, classifiers, self.plan.differentiated)
         self._sampled = checks.check_models(cast.models, data, self.batcher, check_accuracy)
         if self.plan.setting == "black_box" and options.access == "scores":
             checks.check_scores(cast.models, self._sampled)

@@ -2,10 +2,11 @@
 
 import csv
 import heapq
+import importlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +123,7 @@ def run(experiment: Experiment, folder: Path, config: dict[str, Any] | None = No
             methods = experiment.plan.build(folder / "setup")
             done = [position for path in _parts(folder) for position in next(_lines(path))["positions"]]
             with ThreadPoolExecutor(1) as writer:
-                saving = writer.submit(lambda: None)
+                saving: Future[Any] = writer.submit(importlib.import_module, "ntjax.report.page")  # It takes a second.
                 for positions, part in experiment.parts(methods, done):
                     saving.result()
                     saving = writer.submit(_save, folder, positions, part)
