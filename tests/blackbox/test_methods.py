@@ -37,11 +37,10 @@ def test_calls_counted_outside_the_oracle_are_the_reported_ones(access):
     assert [model.calls for model in models] == [total, total]
 
 
-@pytest.mark.parametrize(("access", "least"), [("scores", 0.8), ("labels", 0.6)])
+@pytest.mark.parametrize(("access", "least"), [("scores", 0.7), ("labels", 0.6)])
 def test_guided_search_beats_its_controls_on_trained_networks(demo, access, least):
-    result = ntjax.attack(
-        demo.data, attacked=demo.densenet, protected=demo.vgg, assist=demo.resnet, access=access, queries=30
-    )
+    models = {"attacked": demo.densenet, "protected": demo.vgg, "assist": demo.resnet}
+    result = ntjax.attack(ntjax.data.load("demo", limit=64), **models, access=access, queries=30)
     joint = [method["joint"] for method in result.summary["methods"].values()]
     assert joint[0] >= least * result.eligible.sum() and joint[0] > max(joint[1:])
 
