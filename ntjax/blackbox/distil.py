@@ -43,12 +43,13 @@ def _fit(model: Classifier, dtype: Any, setup: Setup, name: str, pixels: np.ndar
     weights = jax.device_get(model.weights)
     units = jax.tree.map(lambda w: np.float32(np.sqrt(np.mean(w * w)) + 1e-6), weights)
     params = jax.tree.map(np.divide, weights, units)
-    steps = max(EPOCHS * len(pixels) // BATCH_SIZE, 1)
+    batch_size = min(max(setup.queries // 48, 16), BATCH_SIZE)  # Few queries still make enough steps.
+    steps = max(EPOCHS * len(pixels) // batch_size, 1)
     loss = _Imitation(model.with_weights(None), dtype)
     table = np.resize(answers, (setup.queries, *answers.shape[1:]))  # Of one size, so that the rounds share their code.
     state = loop.create_state(loss, {"params": params}, _ADAM, LEARNING_RATE, steps, (units, table))
     data = from_arrays(pixels, np.arange(len(pixels)))
-    state = loop.fit(state, [data], BATCH_SIZE, setup.seed, f"Fitting {name}", setup.subfolder(name))
+    state = loop.fit(state, [data], batch_size, setup.seed, f"Fitting {name}", setup.subfolder(name))
     return model.with_weights(jax.device_put(jax.tree.map(np.multiply, state.params, units)))
 
 
