@@ -14,6 +14,10 @@ NO_GRADIENTS = "gives no gradients. Give it a shadow (gray_box.py), or use black
 Apply = Callable[[Any, Any], Any]
 
 
+def widest_dtype(weights: Any) -> jnp.dtype:
+    return jnp.result_type(*{w.dtype for w in jax.tree.leaves(weights)})
+
+
 class Classifier(struct.PyTreeNode):
     """A pytree of a static function and its weights: NHWC images in [0, 1] go in, and logits come out.
 
@@ -28,7 +32,7 @@ class Classifier(struct.PyTreeNode):
         weights: Any pytree of arrays.
         differentiable: False for a model that only predicts. Its `apply` runs on NumPy arrays, outside `jit`.
         features: `(weights, images) -> activations` of an early stage, channels last. The zoo's networks have it.
-        fast_weights: The weights in a lower precision, for gradients. `apply` then computes in its weights' type.
+        fast_weights: The weights in a lower precision, for gradients. `apply` keeps activations in their widest type.
     """
 
     apply: Apply = struct.field(pytree_node=False)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ntjax.batching import Batcher
-from ntjax.classifier import Classifier
+from ntjax.classifier import Classifier, widest_dtype
 from ntjax.data.dataset import chunks
 
 CLOSE = 0.05  # A lead of the top class, in standard deviations of the logits, that float16 is not trusted with.
@@ -29,14 +29,14 @@ def _estimate(model: Classifier, pixels: jax.Array) -> jax.Array:
 def score(batcher: Batcher, model: Classifier, pixels: Any, rows: np.ndarray | None = None) -> np.ndarray:
     """The logits of these rows (all by default), whose top class is the one that true float32 gives.
 
-    Where a model has fast weights, large batches run in float16, and only their close calls again in float32.
+    Where all the fast weights have 16 bits, large batches run in float16, and only their close calls again in float32.
     """
     rows = np.arange(len(pixels)) if rows is None else rows
     if not model.differentiable:  # Such a model may be paid by the image, so it is sent no padding.
         batches = (np.asarray(pixels)[batch].astype(np.float32) / 255 for batch in chunks(rows, batcher.size))
         return np.concatenate([model.apply(model.weights, batch) for batch in batches])
     exact = functools.partial(_exact, model)
-    if model.fast_weights is None or batcher.is_few(len(rows)):
+    if model.fast_weights is None or widest_dtype(model.fast_weights) == jnp.float32 or batcher.is_few(len(rows)):
         return batcher.collect(exact, pixels, rows=rows)
     logits = dataclasses.replace(batcher, shrink=1).collect(functools.partial(_estimate, model), pixels, rows=rows)
     with np.errstate(invalid="ignore"):  # An overflow counts as a close call.

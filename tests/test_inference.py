@@ -26,7 +26,7 @@ def test_the_top_class_is_float32s_where_float16_gets_it_wrong(scale, rng):
 
 def test_float16s_error_on_trained_networks_is_well_inside_the_close_calls(demo):
     for name in ("resnet14_narrow", "densenet21_narrow"):
-        model = ntjax.load_model(name, "demo", "bfloat16")
+        model = toys.in_bfloat16(name, "gpu")
         exact = toys.predict(model, demo.images)
         errors = np.ptp(inference.score(Batcher(32), model, demo.images) - exact, axis=1) / exact.std(1)
         assert 0 < errors.max() < inference.CLOSE / 3

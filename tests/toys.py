@@ -4,6 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import ntjax
+from ntjax.experiments.references import read_network
+from ntjax.training.demo import weight_file
 
 SHAPE, CLASSES = (8, 8, 3), 4
 
@@ -44,3 +46,9 @@ def in_numpy(model):
 
 def predict(model, pixels):
     return model.apply(model.weights, np.float32(pixels) / 255)
+
+
+def in_bfloat16(name, backend):
+    """A demo network with fast weights, laid out for this backend."""
+    architecture, variables = read_network(f"{name}@{weight_file(name, 0)}", 32)
+    return architecture.classifier(variables, "bfloat16", backend)

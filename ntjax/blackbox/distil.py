@@ -12,7 +12,7 @@ import optax
 from ntjax import search
 from ntjax.attacks import cross_entropy
 from ntjax.blackbox.setup import Answered, Setup, join
-from ntjax.classifier import Classifier
+from ntjax.classifier import Classifier, widest_dtype
 from ntjax.data import from_arrays
 from ntjax.errors import require
 from ntjax.training import loop
@@ -58,7 +58,7 @@ def stand_ins(
 ) -> Sequence[Classifier]:
     """Fit in rounds, each of which queries what the last round's stand-ins propose."""
     require(jax.tree.leaves(assist.weights), "setup_queries fits the assist model's JAX weights, and it has none.")
-    dtype = jax.tree.leaves(assist.fast().weights)[0].dtype
+    dtype = widest_dtype(assist.fast().weights)
     models: Sequence[Classifier] = [assist]
     rounds: list[Answered] = []
     edges = np.unique(np.linspace(0, setup.queries, ROUNDS + 1).astype(int))

@@ -89,7 +89,7 @@ class Loader:
     Attributes:
         data: The images that will be attacked. Its name decides what a bare zoo name means.
         train_data: Opens the images that a missing model is trained on.
-        precision: Of the zoo networks' gradients: auto (bfloat16 on an accelerator), float32 or bfloat16.
+        precision: Of the zoo networks' gradients: auto (bfloat16 where that is faster), float32 or bfloat16.
         epochs: For models that are trained on the spot, instead of their recipe's.
         onnx_input: unit (0 to 1), normalised (as the zoo's networks take), or auto: whichever fits the labels.
         probabilities: The references of ONNX files and functions that return probabilities.

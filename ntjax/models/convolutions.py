@@ -14,16 +14,15 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from ntjax.models.products import matmul
+
 Grid = list[list[jax.Array]]
+Run = Callable[[jax.Array, Any], jax.Array]
 
 
 class Convolution(NamedTuple):
     lay_out: Callable[[jax.Array], Any]
-    run: Callable[[jax.Array, Any], jax.Array]
-
-
-def matmul(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    return (x.reshape(-1, x.shape[-1]) @ matrix).reshape(*x.shape[:-1], -1)
+    run: Run
 
 
 def to_blocks(x: jax.Array) -> jax.Array:
@@ -32,12 +31,12 @@ def to_blocks(x: jax.Array) -> jax.Array:
     return x.reshape(n, height // 2, 2, width // 2, 2, channels)
 
 
-def _convolve(x: jax.Array, kernel: jax.Array, stride: int, padding: tuple[int, int]) -> jax.Array:
-    return lax.conv_general_dilated(x, kernel, (stride, stride), [padding] * 2, None, None, ("NHWC", "HWIO", "NHWC"))
+def _convolve(x: jax.Array, kernel: jax.Array, stride: int, padding: Any) -> jax.Array:
+    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, None, None, ("NHWC", "HWIO", "NHWC"))
 
 
 def direct(size: int, stride: int) -> Convolution:
-    return Convolution(lambda kernel: kernel, lambda x, kernel: _convolve(x, kernel, stride, (size // 2, size // 2)))
+    return Convolution(lambda kernel: kernel, lambda x, kernel: _convolve(x, kernel, stride, [(size // 2,) * 2] * 2))
 
 
 def pointwise(stride: int) -> Convolution:
@@ -70,7 +69,7 @@ def over_blocks(size: int, multiple: int) -> Convolution:
         even = jnp.pad(kernel, ((1, 0), (1, 0), (0, 0), (0, 0)))
         return stack(even.transpose(3, 0, 1, 2)).transpose(1, 2, 3, 0)
 
-    return Convolution(lay_out, lambda x, kernel: _convolve(stack(x), kernel, 1, (half // 2, half // 2 - 1)))
+    return Convolution(lay_out, lambda x, kernel: _convolve(stack(x), kernel, 1, [(half // 2, half // 2 - 1)] * 2))
 
 
 def _tiles(x: jax.Array) -> Grid:
@@ -102,44 +101,70 @@ def _on_both_axes(transform: Callable[..., list[jax.Array]], grid: Grid) -> Grid
     return grid
 
 
-def _winograd_kernel(kernel: jax.Array) -> Grid:
+def _block_kernels(kernel: jax.Array) -> Grid:
     return _on_both_axes(lambda a, b, c: [a, (a + b + c) / 2, (a - b + c) / 2, c], _taps(kernel))
 
 
-@jax.jit
-def _winograd_run(x: jax.Array, matrices: Grid) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=2)
+def _winograd_blocks(x: jax.Array, matrices: Grid, axis: int = 0) -> jax.Array:
     n, height, width, _ = x.shape
     tiles = _on_both_axes(lambda a, b, c, d: [a - c, b + c, c - b, b - d], _tiles(x))
-    corners = _on_both_axes(lambda a, b, c, d: [a + b + c, b - c - d], jax.tree.map(matmul, tiles, matrices))
+    products = jax.tree.map(functools.partial(matmul, axis=axis), tiles, matrices)
+    corners = _on_both_axes(lambda a, b, c, d: [a + b + c, b - c - d], products)
     out = jnp.stack([jnp.stack(row, 3) for row in corners], 2)
     return out.reshape(n, 2 * out.shape[1], 2 * out.shape[3], -1)[:, :height, :width]
 
 
-@jax.custom_jvp
-def _winograd(x: jax.Array, matrices: Grid) -> jax.Array:
-    return _winograd_run(x, matrices)
+def _row_kernels(kernel: jax.Array) -> list[jax.Array]:
+    a, b, c = jnp.split(kernel, 3)
+    return [a / 4, (a + b + c) / -6, (a - b + c) / -6, (a + 2 * b + 4 * c) / 24, (a - 2 * b + 4 * c) / 24, c]
 
 
-def _winograd_tangent(tangent: jax.Array, out: jax.Array, _: jax.Array, matrices: Grid) -> jax.Array:
-    # The backward pass is the same algorithm with the kernel turned round, at twice the speed of what JAX would
-    # derive. Stating the tangent as its transpose gives reverse mode exactly that, and keeps forward mode.
-    turned = [[matrices[i][j].T for j in (3, 1, 2, 0)] for i in (3, 1, 2, 0)]
-    return jax.linear_transpose(lambda y: _winograd_run(y, turned), out)(tangent)[0]
+@functools.partial(jax.jit, static_argnums=2)
+def _winograd_rows(x: jax.Array, kernels: list[jax.Array], order: int = 1) -> jax.Array:
+    """An `order` of -1 turns the kernel upside down."""
+    n, height, width, channels = x.shape
+    count = -(-height // 4)
+    fours = jnp.pad(x, ((0, 0), (1, 4 * count + 3 - height), (0, 0), (0, 0))).reshape(n, -1, 4, width, channels)
+    a, b, c, d, e, f = (fours[:, i // 4 : i // 4 + count, i % 4] for i in range(6)[::order])
+    even, odd, near, far = e - 4 * c, d - 4 * b, e - c, 2 * (d - b)
+    mixed = 4 * a - 5 * c + e, even + odd, even - odd, near + far, near - far, 4 * b - 5 * d + f
+    a, b, c, d, e, f = (_convolve(rows, kernel, 1, "SAME") for rows, kernel in zip(mixed, kernels, strict=True))
+    out = [a + (b + c) + (d + e), (b - c) + 2 * (d - e), (b + c) + 4 * (d + e), (b - c) + 8 * (d - e) + f]
+    return jnp.stack(out[::order], 2).reshape(n, 4 * count, width, -1)[:, :height]
 
 
-def _winograd_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
-    (x, matrices), (dx, dmatrices) = primals, tangents
-    out = _winograd(x, matrices)
-    parts = [] if isinstance(dx, SymbolicZero) else [_winograd_tangent(dx, out, x, matrices)]
-    if not isinstance(dmatrices[0][0], SymbolicZero):
-        parts.append(_winograd_run(x, dmatrices))
-    return out, sum(parts[1:], parts[0])
+def _with_backward(run: Run, backward: Run) -> Run:
+    """A convolution's backward pass is the same algorithm with the kernel turned round, at twice the speed of what
+    JAX would derive. Stating the tangent as its transpose gives reverse mode exactly that, and keeps forward mode."""
+    function = jax.custom_jvp(lambda x, kernel: run(x, kernel))
+
+    def jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
+        (x, kernel), (dx, dkernel) = primals, tangents
+        out, parts = function(x, kernel), []
+        if not isinstance(dx, SymbolicZero):
+            parts += jax.linear_transpose(lambda y: backward(y, kernel), out)(dx)
+        if not isinstance(jax.tree.leaves(dkernel)[0], SymbolicZero):
+            parts.append(run(x, dkernel))
+        return out, sum(parts[1:], parts[0])
+
+    function.defjvp(jvp, symbolic_zeros=True)
+    return function
 
 
-_winograd.defjvp(_winograd_jvp, symbolic_zeros=True)
+def _blocks_backward(y: jax.Array, matrices: Grid) -> jax.Array:
+    return _winograd_blocks(y, [[matrices[i][j] for j in (3, 1, 2, 0)] for i in (3, 1, 2, 0)], 1)
 
-# Winograd's F(2x2, 3x3): 16 products for each 2x2 block of outputs, where the direct way takes 36.
-winograd = Convolution(_winograd_kernel, _winograd)
+
+def _rows_backward(y: jax.Array, kernels: list[jax.Array]) -> jax.Array:
+    return _winograd_rows(y, [jnp.flip(kernel, 1).mT for kernel in kernels], -1)
+
+
+# Winograd's F(2x2, 3x3): 16 matrix products for each 2x2 block of outputs, where the direct way takes 36.
+winograd_blocks = Convolution(_block_kernels, _with_backward(_winograd_blocks, _blocks_backward))
+# His F(4, 3) down the height: 6 convolutions of one row for each 4 rows, where the direct way takes 12. It moves less
+# memory than the blocks do.
+winograd_rows = Convolution(_row_kernels, _with_backward(_winograd_rows, _rows_backward))
 
 
 def fastest(shape: tuple[int, ...], features: int, size: int, stride: int, backend: str) -> Convolution:
@@ -156,6 +181,8 @@ def fastest(shape: tuple[int, ...], features: int, size: int, stride: int, backe
         return tap_by_tap if on_cpu else direct(size, stride)
     if height == width <= 2:
         return whole_map(height)
-    if on_cpu and min(channels, features) >= 128 and height <= 28:
-        return winograd
+    if on_cpu and min(channels, features) >= (128 if height > 4 else 256):
+        return winograd_blocks
+    if on_cpu and min(channels, features) >= 32 and min(height, width) >= 16:
+        return winograd_rows
     return direct(size, stride)

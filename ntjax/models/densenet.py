@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from ntjax.models.layers import Dense, Network, Norm, average_pool, relu
+from ntjax.models.products import matmul
 
 
 class DenseNet(Network):
@@ -18,6 +19,8 @@ class DenseNet(Network):
     def __call__(self, x: jax.Array) -> jax.Array:
         growth = self.width // 2
         x = self.stem(x, "features.conv0", "features.norm0")
+        if self.backend == "cpu":  # Else XLA recomputes the whole block's gradient inside the pool's, unvectorised.
+            x = matmul(x, jnp.eye(self.width, dtype=x.dtype))
         for stage, layers in enumerate(self.stages, 1):
             for i in range(1, layers + 1):
                 name = f"features.denseblock{stage}.denselayer{i}"

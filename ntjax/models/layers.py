@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from ntjax.models import convolutions
+from ntjax.models.products import matmul
 
 EPSILON = 1e-5
 _UNDRAWN = nn.initializers.zeros  # `Architecture.init` draws the kernels.
@@ -35,7 +36,7 @@ def _windows(x: jax.Array, axis: int, size: int, fill: float) -> list[jax.Array]
     padding[axis] = (0, length % 2 * (1 if size == 3 else -1), 0)
     x = jax.lax.pad(x, jnp.array(fill, x.dtype), padding)
     pairs = x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :])
-    even, odd = (jax.lax.index_in_dim(pairs, i, axis + 1, keepdims=False) for i in range(2))
+    even, odd = jnp.unstack(pairs, axis=axis + 1)
     padding[axis] = (1, -1, 0)
     return [even, odd] if size == 2 else [jax.lax.pad(odd, jnp.array(fill, x.dtype), padding), even, odd]
 
@@ -61,6 +62,11 @@ def max_pool(x: jax.Array, size: int) -> jax.Array:
 
 def average_pool(x: jax.Array) -> jax.Array:
     return sum(sum(_windows(rows, 2, 2, 0)) for rows in _windows(x, 1, 2, 0)) * jnp.array(0.25, x.dtype)
+
+
+def _at_most(weight: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    """A weight in the activations' type, unless its own is narrower."""
+    return weight if weight.dtype.itemsize < dtype.itemsize else weight.astype(dtype)
 
 
 class Layer(nn.Module, kw_only=True):
@@ -124,7 +130,7 @@ class Conv(Layer):
                 kernel, bias = kernel * scale, shift if bias is None else shift + bias * scale
             return way.lay_out(kernel), bias
 
-        kernel, bias = jax.tree.map(lambda w: w.astype(x.dtype), self.constants(prepare))
+        kernel, bias = jax.tree.map(lambda w: _at_most(w, x.dtype), self.constants(prepare))
         x = way.run(x, kernel)
         x = x if bias is None else x + bias
         return norm(x) if norm and not fold else x
@@ -141,6 +147,8 @@ class Dense(Layer):
                 self.param("bias", nn.initializers.zeros, (self.features,)),
             )
         )
+        if x.dtype == jnp.float32:
+            return matmul(x, kernel) + bias
         return jnp.dot(x, kernel.astype(x.dtype), preferred_element_type=jnp.float32) + bias
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy._core._multiarray_umath import __cpu_features__
 
-from ntjax.classifier import Classifier
+from ntjax.classifier import Classifier, widest_dtype
 from ntjax.errors import choose
 from ntjax.models.densenet import DenseNet
 from ntjax.models.layers import Network
@@ -38,6 +39,7 @@ ARCHITECTURES: dict[str, Network] = {
 CIFAR_NORMALISATION = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
 IMAGENET_NORMALISATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 PRECISIONS = ("auto", "float32", "bfloat16")
+_CPU_HAS_BFLOAT16 = __cpu_features__.get("AVX512BF16", False)
 
 
 def compute_dtype(precision: str) -> jnp.dtype:
@@ -95,8 +97,11 @@ class Architecture:
         """Freeze the network: fold its batch norm and lay out its kernels, for `backend` or for none."""
         backend = jax.default_backend() if backend == "auto" else backend
         weights = _freeze(self, backend, variables)
-        dtype = compute_dtype(precision)
-        fast = None if dtype == jnp.float32 else jax.tree.map(lambda w: w.astype(dtype), weights)
+        if (
+            precision == "auto" and _CPU_HAS_BFLOAT16 and ARCHITECTURES[self.name].width >= 64
+        ):  # Narrow ones gain little.
+            precision = "bfloat16"
+        fast = None if compute_dtype(precision) == jnp.float32 else _round(backend, weights)
         return Classifier(_Frozen(self, backend), weights, True, _Frozen(self, backend, stage=1), fast)
 
 
@@ -111,6 +116,11 @@ def _freeze(architecture: Architecture, backend: str | None, variables: Variable
     return dict(architecture.network(backend).apply(variables, architecture.blank(), mutable="frozen")[1])
 
 
+def _round(backend: str | None, weights: Variables) -> Variables:
+    """The weights in bfloat16. A CPU gains only in matrix products, so there the rest stays in float32."""
+    return jax.tree.map(lambda w: w.astype(jnp.bfloat16) if backend != "cpu" or w.ndim == 2 else w, weights)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Frozen:
     """A frozen network's function. Equal architectures compare equal, so they share compiled code."""
@@ -121,6 +131,6 @@ class _Frozen:
 
     @functools.partial(jax.jit, static_argnums=0)
     def __call__(self, weights: Variables, images: jax.Array) -> jax.Array:
-        x = self.architecture.normalise(images, jax.tree.leaves(weights)[0].dtype)
+        x = self.architecture.normalise(images, widest_dtype(weights))
         logits, kept = self.architecture.network(self.backend).apply(weights, x, mutable="intermediates")
         return logits if self.stage is None else kept["intermediates"]["stages"][self.stage]
