@@ -61,13 +61,16 @@ class Batcher:
 
     @classmethod
     def fitting(cls, shape: tuple[int, ...], models: Sequence[Classifier], size: int = 0) -> "Batcher":
-        """For these models and images. Tiny networks keep one shape: padding costs them less than compiling another."""
+        """For these models and images. Where padding costs less than compiling a second shape, there is one."""
         weights = [sum(map(np.size, jax.tree.leaves(model.weights))) for model in models]
-        tiny = shape[0] * shape[1] <= 64**2 and all(0 < count < 3e6 for count in weights)
+        usual, shrink, on_cpu = default_batch_size(shape), 8, jax.default_backend() == "cpu"
+        if shape[0] * shape[1] <= 64**2 and all(0 < count < 3e6 for count in weights):
+            usual, shrink = 2 * usual if on_cpu else usual, 1
+        elif on_cpu and all(model.from_zoo for model in models):
+            usual = max(usual // 2, 2)
+            shrink = max(size // usual, 1)
         # A model from outside the zoo may call back into Python, and two callbacks at once can deadlock XLA's CPU pool.
-        from_zoo = all(model.from_zoo or not model.differentiable for model in models)
-        usual = default_batch_size(shape) * (2 if tiny and jax.default_backend() == "cpu" else 1)
-        return cls(size or usual, 1 if tiny else 8, from_zoo)
+        return cls(size or usual, shrink, all(model.from_zoo or not model.differentiable for model in models))
 
     @property
     def chunk(self) -> int:

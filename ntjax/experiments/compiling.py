@@ -36,7 +36,7 @@ def compile_ahead(
             inference.score(batcher, model, pixels)
 
     jobs = {
-        (model.apply, data.shape, batcher, gradient, count): (model, gradient, count)
+        (model.apply, model.fast_weights is None, data.shape, batcher, gradient, count): (model, gradient, count)
         for gradient, models in ((True, differentiated), (False, scored))
         for count in counts
         for model in models

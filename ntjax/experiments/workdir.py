@@ -2,11 +2,10 @@
 
 import csv
 import heapq
-import importlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from PIL import Image
 from ntjax.errors import UsageError
 from ntjax.experiments.runner import Experiment, Part
 from ntjax.experiments.summary import summarise
+from ntjax.report import page
 from ntjax.storage import claim, read_versioned, whole_file, write_text
 
 FORMAT = 1
@@ -88,8 +88,6 @@ def flat_row(row: dict[str, Any], results: dict[str, Any]) -> dict[str, Any]:
 
 
 def _finish(folder: Path, experiment: Experiment, header: dict[str, Any]) -> None:
-    from ntjax.report import page  # It imports matplotlib, which only this needs.
-
     skipped = [entry for path in _parts(folder) for entry in next(_lines(path))["skipped"]]
     results: dict[str, Any] = {"format": FORMAT} | summarise(header, read_rows(folder), skipped)
     write_csv(folder / "examples.csv", (flat_row(row, results) for row in read_rows(folder)))
@@ -123,7 +121,7 @@ def run(experiment: Experiment, folder: Path, config: dict[str, Any] | None = No
             methods = experiment.plan.build(folder / "setup")
             done = [position for path in _parts(folder) for position in next(_lines(path))["positions"]]
             with ThreadPoolExecutor(1) as writer:
-                saving: Future[Any] = writer.submit(importlib.import_module, "ntjax.report.page")  # It takes a second.
+                saving = writer.submit(lambda: None)
                 for positions, part in experiment.parts(methods, done):
                     saving.result()
                     saving = writer.submit(_save, folder, positions, part)

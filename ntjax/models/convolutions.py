@@ -146,7 +146,7 @@ def _with_backward(run: Run, backward: Run) -> Run:
             parts += jax.linear_transpose(lambda y: backward(y, kernel), out)(dx)
         if not isinstance(jax.tree.leaves(dkernel)[0], SymbolicZero):
             parts.append(run(x, dkernel))
-        return out, sum(parts[1:], parts[0])
+        return out, functools.reduce(jnp.add, parts)
 
     function.defjvp(jvp, symbolic_zeros=True)
     return function

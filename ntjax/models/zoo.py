@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy._core._multiarray_umath import __cpu_features__
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from ntjax.classifier import Classifier, widest_dtype
 from ntjax.errors import choose
@@ -116,6 +116,7 @@ def _freeze(architecture: Architecture, backend: str | None, variables: Variable
     return dict(architecture.network(backend).apply(variables, architecture.blank(), mutable="frozen")[1])
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def _round(backend: str | None, weights: Variables) -> Variables:
     """The weights in bfloat16. A CPU gains only in matrix products, so there the rest stays in float32."""
     return jax.tree.map(lambda w: w.astype(jnp.bfloat16) if backend != "cpu" or w.ndim == 2 else w, weights)

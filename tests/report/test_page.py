@@ -44,5 +44,7 @@ def test_a_browser_opens_it_with_no_errors_and_no_requests(tmp_path):
         assert {"Success against queries", "First successes", "First failures"} <= set(
             page.locator("h2").all_inner_texts()
         )
+        bar, axis = (page.locator(shape).first.bounding_box() for shape in ("rect", "svg"))
+        assert bar["width"] / axis["width"] == pytest.approx(500 / 660 * result.joint[result.eligible].mean(), abs=0.01)
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert (messages, requests) == ([], [path.as_uri()])
