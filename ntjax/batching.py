@@ -63,10 +63,10 @@ class Batcher:
     def fitting(cls, shape: tuple[int, ...], models: Sequence[Classifier], size: int = 0) -> "Batcher":
         """For these models and images. Where padding costs less than compiling a second shape, there is one."""
         weights = [sum(map(np.size, jax.tree.leaves(model.weights))) for model in models]
-        usual, shrink, on_cpu = default_batch_size(shape), 8, jax.default_backend() == "cpu"
+        usual, shrink = default_batch_size(shape), 8
         if shape[0] * shape[1] <= 64**2 and all(0 < count < 3e6 for count in weights):
-            usual, shrink = 2 * usual if on_cpu else usual, 1
-        elif on_cpu and all(model.from_zoo for model in models):
+            shrink = 1
+        elif jax.default_backend() == "cpu" and all(model.from_zoo for model in models):
             usual = max(usual // 2, 2)
             shrink = max(size // usual, 1)
         # A model from outside the zoo may call back into Python, and two callbacks at once can deadlock XLA's CPU pool.

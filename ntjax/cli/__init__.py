@@ -24,6 +24,7 @@ def _explain(error: Exception) -> str:
 def main(argv: Sequence[str] | None = None) -> None:
     gc.freeze()  # Else every collection walks JAX's modules, and so does the exit.
     gc.set_threshold(100_000)
+    gc.enable()
     handler, logger = logging.StreamHandler(), logging.getLogger("ntjax")
     logger.handlers, logger.propagate = [handler], False
     logger.setLevel(logging.INFO)

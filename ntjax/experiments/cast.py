@@ -20,16 +20,21 @@ class Model:
     role: str
     classifier: Classifier
     source: object  # What the user gave.
+    stored: str = ""  # A hash of a zoo network's weights as read, which does not change with the device or the release.
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
         """A hash of the weights, or empty if ntjax cannot see them."""
+        return self.stored or self._in_memory
+
+    @functools.cached_property
+    def _in_memory(self) -> str:
         held, leaves = getattr(self.classifier.apply, "fingerprint", ""), jax.tree.leaves(self.classifier.weights)
         return digest(held, *leaves) if held or leaves else ""
 
     def same_as(self, other: "Model") -> bool:
         return self.source is other.source or (
-            self.classifier.apply == other.classifier.apply and self.fingerprint == other.fingerprint
+            self.classifier.apply == other.classifier.apply and self._in_memory == other._in_memory
         )
 
 

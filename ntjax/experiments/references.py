@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from ntjax import inference, runtime
 from ntjax.batching import Batcher
 from ntjax.classifier import Classifier
@@ -19,6 +21,7 @@ from ntjax.experiments import checks
 from ntjax.experiments.cast import ROLES, Cast, Model, numbered
 from ntjax.models import adapters, onnx_files, weights, zoo
 from ntjax.models.zoo import Architecture, Variables
+from ntjax.storage import digest
 from ntjax.training import cache, demo, supervised
 
 log = logging.getLogger(__name__)
@@ -105,6 +108,7 @@ class Loader:
     reset_logits: bool = False
     _trains: bool = False
     _loaded: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _digests: dict[int, str] = dataclasses.field(default_factory=dict)  # By the id of what is in `_loaded`.
 
     def __post_init__(self) -> None:
         runtime.prepare()
@@ -141,7 +145,9 @@ class Loader:
         if _PYTHON_NAME.fullmatch(reference):
             return _import(reference)
         architecture, variables = read_network(reference, self.data.shape[0])
-        return architecture.classifier(variables, self.precision)
+        model = architecture.classifier(variables, self.precision)
+        self._digests[id(model)] = digest(architecture.name, architecture.size, *jax.tree.leaves(variables))
+        return model
 
     def _onnx(self, path: str) -> Classifier:
         unit = onnx_files.from_onnx(path)
@@ -185,7 +191,7 @@ class Loader:
                     model = self.load(self._shadow(model, roles, role, index) if shadow else model)
                 classifier = adapters.as_classifier(model, role not in remote, cache.count_classes(self.data))
                 classifier = adapters.adjusted(classifier, probabilities=True) if declared else classifier
-                loaded.append(Model(name, role, classifier, model))
+                loaded.append(Model(name, role, classifier, model, self._digests.get(id(model), "")))
         require(self._trains or not self.epochs, "epochs does not apply, as no model is trained. Leave it out.")
         has_onnx = any(reference.lower().endswith(".onnx") for reference in references)
         require(has_onnx or self.onnx_input == "auto", "onnx_input does not apply, as no model is an ONNX file.")

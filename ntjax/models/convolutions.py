@@ -72,6 +72,19 @@ def over_blocks(size: int, multiple: int) -> Convolution:
     return Convolution(lay_out, lambda x, kernel: _convolve(stack(x), kernel, 1, [(half // 2, half // 2 - 1)] * 2))
 
 
+def _pair_kernel(kernel: jax.Array) -> jax.Array:
+    padded = jnp.pad(kernel, ((0, 0), (2, 2), (0, 0), (0, 0)))
+    return jnp.concatenate([padded[:, 1:], padded[:, :-1]], -1).reshape(3, 3, 2 * kernel.shape[2], -1)
+
+
+def _in_pairs(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    return _convolve(x.reshape(*x.shape[:2], -1, kernel.shape[2]), kernel, 1, "SAME").reshape(*x.shape[:3], -1)
+
+
+# A 3x3 convolution that takes two pixels of a row as one, because XLA's CPU kernels are slow on few channels.
+in_pairs = Convolution(_pair_kernel, _in_pairs)
+
+
 def _tiles(x: jax.Array) -> Grid:
     """The 4x4 neighbourhood of every 2x2 block, as a grid of 16 half-sized maps."""
     _, height, width, _ = x.shape
@@ -181,6 +194,8 @@ def fastest(shape: tuple[int, ...], features: int, size: int, stride: int, backe
         return tap_by_tap if on_cpu else direct(size, stride)
     if height == width <= 2:
         return whole_map(height)
+    if on_cpu and channels * features <= 256 and width % 2 == 0:
+        return in_pairs
     if on_cpu and min(channels, features) >= (128 if height > 4 else 256):
         return winograd_blocks
     if on_cpu and min(channels, features) >= 32 and min(height, width) >= 16:
