@@ -29,9 +29,13 @@ def save_png(path: Path, pixels: np.ndarray) -> None:
         Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(scratch, "PNG", compress_level=1)
 
 
-def _save(folder: Path, positions: np.ndarray, part: Part) -> None:
+def save_pngs(folder: Path, names: Iterable[str], images: np.ndarray) -> None:
     with ThreadPoolExecutor() as pool:
-        list(pool.map(save_png, (folder / "images" / row["image"] for row in part.rows), part.pixels))
+        list(pool.map(save_png, map(folder.joinpath, names), images))
+
+
+def _save(folder: Path, positions: np.ndarray, part: Part) -> None:
+    save_pngs(folder / "images", (row["image"] for row in part.rows), part.pixels)
     lines = [{"format": FORMAT, "positions": positions.tolist(), "skipped": part.skipped}, *part.rows]
     write_text(folder / "parts" / f"{positions[0]:09}.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
 
