@@ -43,7 +43,7 @@ def jobs(images: np.ndarray, labels: np.ndarray, arguments: argparse.Namespace) 
     task = search.Task(images, labels, search.image_keys(0, np.arange(len(images))), Batcher(size))
 
     def attack() -> str:
-        result = ntjax.attack(images, labels, attacked=attacked, protected=protected, controls=False, batch_size=size)
+        result = ntjax.attack(images, labels, attacked=attacked, protected=protected, controls=False)
         return f"{result.joint.sum()}/{result.eligible.sum()}"
 
     two_batches = task.take(np.arange(2 * size))

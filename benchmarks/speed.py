@@ -4,7 +4,7 @@
     python -m benchmarks.speed --data imagenet2012 --images photos --models resnet50 vgg16 densenet121
 
 The first model is attacked and the others protected. Each contender has its own process. All warm up, and are then
-timed one after another.
+timed in turn.
 """
 
 import argparse
@@ -35,16 +35,12 @@ Jobs = dict[str, dict[str, Callable[[], Any]]]
 
 
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
-    """The median of up to five timings, fewer once they have taken four seconds, and what the call gives."""
-    times: list[float] = []
-    while len(times) < 5 and sum(times) < 4:
-        began, result = time.perf_counter(), call()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times), result
+    began, result = time.perf_counter(), call()
+    return time.perf_counter() - began, result
 
 
 def contend(arguments: argparse.Namespace) -> None:
-    """One contender's process: warm up, wait for its turn, and print its figures."""
+    """One contender's process: warm up, and then time the calls of each table that is asked for."""
     runtime.keep_freed_memory()  # The peers get the same allocator settings as ntjax.
     data = load(arguments.data, path=arguments.images)
     batch = data.read([i % len(data) for i in range(arguments.count)])
@@ -55,16 +51,19 @@ def contend(arguments: argparse.Namespace) -> None:
             call()
     side.rest()
     print("warm", flush=True)
-    input()
-    figures = {title: {name: _timed(call) for name, call in calls.items()} for title, calls in jobs.items()}
-    print(json.dumps(figures | {"memory": [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10, side.gpu_mb()]}))
+    for line in sys.stdin:
+        memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10, side.gpu_mb()
+        figures = {name: _timed(call) for name, call in jobs.get(line.strip(), {}).items()}
+        print(json.dumps(memory if line == "memory\n" else figures), flush=True)
 
 
 @contextlib.contextmanager
 def warmed(names: list[str], argv: list[str]) -> Iterator[dict[str, subprocess.Popen]]:
     """The contenders' processes. Those that compile do so side by side, while the rest warm up one at a time."""
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    start = functools.partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+    start = functools.partial(
+        subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True
+    )
     command, processes = [sys.executable, "-m", "benchmarks.speed", *argv, "--only"], {}
     with contextlib.ExitStack() as stack:
         for name in sorted(set(names) & set(COMPILING)):
@@ -77,14 +76,25 @@ def warmed(names: list[str], argv: list[str]) -> Iterator[dict[str, subprocess.P
         yield {name: processes[name] for name in names if name in processes}
 
 
-def race(processes: dict[str, subprocess.Popen]) -> dict[str, Any]:
-    return {name: json.loads(process.communicate(b"\n")[0]) for name, process in processes.items()}
+def _ask(process: Any, title: str) -> Any:
+    print(title, file=process.stdin, flush=True)
+    return json.loads(process.stdout.readline())
 
 
-def starts() -> list[list[str]]:
+def race(processes: dict[str, subprocess.Popen], rounds: int) -> dict[str, Any]:
+    """Each call's median round. The contenders take turns, so that a machine's slow spells fall on all of them."""
+    results: dict[str, Any] = {name: {} for name in processes}
+    for title in ("step", "train", "verified"):
+        turns = [{name: _ask(process, title) for name, process in processes.items()} for _ in range(rounds)]
+        for name, calls in turns[0].items():
+            results[name][title] = {call: statistics.median_low(turn[name][call] for turn in turns) for call in calls}
+    return {name: results[name] | {"memory": _ask(process, "memory")} for name, process in processes.items()}
+
+
+def starts(rounds: int) -> list[list[str]]:
     """The whole demo command, with an empty compilation cache and then a full one."""
     with tempfile.TemporaryDirectory() as cache:
-        return [[f"Demo, {name}", commands.run([], {"NTJAX_CACHE": cache})] for name in ("cold", "warm")]
+        return [[f"Demo, {name}", commands.run([], {"NTJAX_CACHE": cache})] for name in ("cold", *["warm"] * rounds)]
 
 
 def tables(results: dict[str, Any]) -> Iterator[list[list[str]]]:
@@ -93,7 +103,7 @@ def tables(results: dict[str, Any]) -> Iterator[list[list[str]]]:
         timed = {
             name: [1000 * taken / count for taken, count in result[key].values()]
             for name, result in results.items()
-            if key in result
+            if result[key]
         }
         if timed:
             yield [[title, *ours[key], "sum", "over ntjax"]] + [
@@ -103,7 +113,7 @@ def tables(results: dict[str, Any]) -> Iterator[list[list[str]]]:
     yield [["Verified images", "s", "joint", "over ntjax"]] + [
         [f"{name}, {way}", f"{taken:.2f}", joint, f"{taken / ours['verified']['adaptive_rlfe'][0]:.2f}"]
         for name, result in results.items()
-        for way, (taken, joint) in result.get("verified", {}).items()
+        for way, (taken, joint) in result["verified"].items()
     ]
     yield [["Peak MB", "host", "GPU"], *([name, *map(str, result["memory"])] for name, result in results.items())]
 
@@ -116,6 +126,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=32, help="on a GPU, use 1024 at 32 px and 64 at 224 px")
     parser.add_argument("--count", type=int, default=128, help="images to attack and verify; a small set is repeated")
     parser.add_argument("--steps", type=int, default=10, help="in each timed call, to spread its fixed costs")
+    parser.add_argument("--rounds", type=int, default=5, help="timings of each call")
     parser.add_argument("--peers", nargs="*", default=CONTENDERS[1:], choices=CONTENDERS[1:])
     parser.add_argument("--compile", action="store_true", help="torch.compile the tuned peer, as is the rule on a GPU")
     parser.add_argument("--skip", nargs="*", default=(), choices=("train", "starts"))
@@ -125,9 +136,9 @@ def main() -> None:
         contend(arguments)
         return
     with warmed(["ntjax", *arguments.peers], sys.argv[1:]) as processes:
-        print(*map(table, tables(race(processes))), sep="\n\n")
+        print(*map(table, tables(race(processes, arguments.rounds))), sep="\n\n")
     if "starts" not in arguments.skip:
-        print("\n" + table(starts()))
+        print("\n" + table(starts(arguments.rounds)))
 
 
 if __name__ == "__main__":

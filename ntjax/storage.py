@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 
 from ntjax.errors import UsageError, require
 
@@ -47,8 +48,10 @@ def digest(*parts: Any) -> str:
     """A short hash of arrays, bytes and JSON values."""
     hashed = hashlib.sha256()
     for part in parts:
-        data = part.tobytes() if hasattr(part, "tobytes") else part
-        hashed.update(data if isinstance(data, bytes) else json.dumps(data, sort_keys=True, default=str).encode())
+        if hasattr(part, "dtype"):
+            hashed.update(np.asarray(part).ravel().view(np.uint8))
+        else:
+            hashed.update(part if isinstance(part, bytes) else json.dumps(part, sort_keys=True, default=str).encode())
     return hashed.hexdigest()[:16]
 
 

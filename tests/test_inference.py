@@ -30,3 +30,9 @@ def test_float16s_error_on_trained_networks_is_well_inside_the_close_calls(demo)
         exact = toys.predict(model, demo.images)
         errors = np.ptp(inference.score(Batcher(32), model, demo.images) - exact, axis=1) / exact.std(1)
         assert 0 < errors.max() < inference.CLOSE / 3
+
+
+def test_a_cpus_bfloat16_products_never_reach_the_scores(demo):
+    model = toys.in_bfloat16("resnet14_narrow", "cpu")
+    exact = inference.score(Batcher(32), model.with_weights(model.weights), demo.images)
+    np.testing.assert_array_equal(inference.score(Batcher(32), model, demo.images), exact)

@@ -14,9 +14,12 @@ from ntjax.attacks.losses import Loss, cross_entropy, margin, margin_loss, soft_
 from ntjax.classifier import Classifier
 from ntjax.errors import require
 
+Pairs = list[tuple[jax.Array, jax.Array]]  # Each model's gradient and logits.
+
 _BUILT_IN = (cross_entropy, margin_loss, soft_margin)
 
 
+@jax.jit
 def _built_in(index: jax.Array, logits: jax.Array, label: jax.Array) -> jax.Array:
     return jnp.stack([loss(logits, label) for loss in _BUILT_IN])[index]
 
@@ -66,12 +69,15 @@ class Objective(struct.PyTreeNode):
 
     def gradients(self, image: jax.Array, label: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each model's loss gradient, and its logits."""
-        labels = jnp.unstack(self.labels(label))
-        return _stack([loss_gradient(model, self.loss, image, y) for model, y in zip(self.models, labels, strict=True)])
+        return _stack(self._each_gradient(image, label))
+
+    def _each_gradient(self, image: jax.Array, label: jax.Array) -> Pairs:
+        labels = jnp.unstack(self.labels(label)) if jnp.ndim(label) else [label] * len(self.models)
+        return [loss_gradient(model, self.loss, image, y) for model, y in zip(self.models, labels, strict=True)]
 
     def direction(self, label: jax.Array) -> Direction:
         """The objective's gradient, for `BIM.step`. It also reports the signed margins."""
-        return lambda image, _: _combine(self.weightless(), label, *self.gradients(image, label))
+        return lambda image, _: _combine(self.weightless(), label, self._each_gradient(image, label))
 
     def weightless(self) -> "Objective":
         """This objective without its models, so that code compiled for it serves any models."""
@@ -79,7 +85,7 @@ class Objective(struct.PyTreeNode):
 
 
 @jax.jit
-def _stack(pairs: list[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:
+def _stack(pairs: Pairs) -> tuple[jax.Array, jax.Array]:
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *pairs)
 
 
@@ -88,7 +94,8 @@ def mix(weights: jax.Array, gradients: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _combine(self: Objective, label: jax.Array, gradients: jax.Array, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _combine(self: Objective, label: jax.Array, pairs: Pairs) -> tuple[jax.Array, jax.Array]:
+    gradients, logits = _stack(pairs)
     return mix(self.signs * self.lambdas, gradients), self.margins(logits, label)
 
 

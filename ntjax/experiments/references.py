@@ -146,7 +146,8 @@ class Loader:
             return _import(reference)
         architecture, variables = read_network(reference, self.data.shape[0])
         model = architecture.classifier(variables, self.precision)
-        self._digests[id(model)] = digest(architecture.name, architecture.size, *jax.tree.leaves(variables))
+        as_stored = (weight.ravel("K") for weight in jax.tree.leaves(variables))  # In memory's order, to copy nothing.
+        self._digests[id(model)] = digest(architecture.name, architecture.size, *as_stored)
         return model
 
     def _onnx(self, path: str) -> Classifier:

@@ -4,6 +4,7 @@ import csv
 import heapq
 import itertools
 import json
+import zlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -26,11 +27,12 @@ _GALLERY = {True: 8, False: 4}  # Successes and failures.
 
 def save_png(path: Path, pixels: np.ndarray) -> None:
     with whole_file(path, flush=False) as scratch:
-        Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(scratch, "PNG", compress_level=1)
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+        image.save(scratch, "PNG", compress_type=zlib.Z_RLE)
 
 
 def save_pngs(folder: Path, names: Iterable[str], images: np.ndarray) -> None:
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(1 if images.shape[1] < 64 else None) as pool:  # Small ones are mostly Python's work.
         list(pool.map(save_png, map(folder.joinpath, names), images))
 
 

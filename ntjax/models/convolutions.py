@@ -190,8 +190,10 @@ def fastest(shape: tuple[int, ...], features: int, size: int, stride: int, backe
         return pointwise(stride)
     if size == 7:
         return over_blocks(size, 1 if on_cpu else 16)
+    if stride == 2 and on_cpu:
+        return tap_by_tap if channels >= 64 else over_blocks(size, 1)
     if stride == 2:
-        return tap_by_tap if on_cpu else direct(size, stride)
+        return direct(size, stride)
     if height == width <= 2:
         return whole_map(height)
     if on_cpu and channels * features <= 256 and width % 2 == 0:

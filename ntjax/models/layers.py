@@ -16,7 +16,6 @@ from ntjax.models import convolutions
 from ntjax.models.products import matmul
 
 EPSILON = 1e-5
-_UNDRAWN = nn.initializers.zeros  # `Architecture.init` draws the kernels.
 
 
 @jax.custom_jvp
@@ -78,14 +77,17 @@ class Layer(nn.Module, kw_only=True):
             return self.variable("frozen", "constants", make).value
         return make()
 
+    def weight(self, name: str, *shape: int) -> jax.Array:
+        """A parameter, which `Architecture.init` draws. `self.param` would trace a random key for each."""
+        return self.variable("params", name, jnp.zeros, shape).value
+
 
 class Norm(Layer):
     """Batch norm."""
 
     @nn.compact
     def scale_and_shift(self, features: int, batch: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
-        scale = self.param("scale", nn.initializers.ones, (features,))
-        bias = self.param("bias", nn.initializers.zeros, (features,))
+        scale, bias = self.weight("scale", features), self.weight("bias", features)
         running_mean = self.variable("batch_stats", "mean", jnp.zeros, (features,))
         running_var = self.variable("batch_stats", "var", jnp.ones, (features,))
         mean, var = running_mean.value, running_var.value
@@ -123,8 +125,8 @@ class Conv(Layer):
         fold = norm is not None and not self.train
 
         def prepare() -> tuple[Any, jax.Array | None]:
-            kernel = self.param("kernel", _UNDRAWN, (self.size, self.size, x.shape[-1], self.features))
-            bias = self.param("bias", nn.initializers.zeros, (self.features,)) if self.use_bias else None
+            kernel = self.weight("kernel", self.size, self.size, x.shape[-1], self.features)
+            bias = self.weight("bias", self.features) if self.use_bias else None
             if norm and fold:
                 scale, shift = norm.scale_and_shift(self.features)
                 kernel, bias = kernel * scale, shift if bias is None else shift + bias * scale
@@ -142,10 +144,7 @@ class Dense(Layer):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel, bias = self.constants(
-            lambda: (
-                self.param("kernel", _UNDRAWN, (x.shape[-1], self.features)),
-                self.param("bias", nn.initializers.zeros, (self.features,)),
-            )
+            lambda: (self.weight("kernel", x.shape[-1], self.features), self.weight("bias", self.features))
         )
         if x.dtype == jnp.float32:
             return matmul(x, kernel) + bias

@@ -9,6 +9,7 @@ from PIL import Image
 
 import ntjax
 from ntjax.experiments import workdir
+from ntjax.experiments.references import Loader
 from tests import toys
 
 A, P = toys.linear(0), toys.linear(1)
@@ -138,3 +139,8 @@ def test_pytorch_reading_the_saved_pngs_gives_the_same_verdicts(tmp_path, demo):
         assert ([net(pixels).argmax().item() == row["label"] for net in nets] == [False, True]) == (
             row["verdict"] == "joint"
         )
+
+
+def test_a_zoo_networks_hash_is_the_one_that_stored_runs_hold():
+    loader = Loader(ntjax.data.load("demo"), None)
+    assert loader.models({"attacked": ["resnet14_narrow"]})[0].fingerprint == "e1e57c5dc19af353"

@@ -27,7 +27,7 @@ def assert_same_with_derivatives(function, reference, *inputs):
 @pytest.mark.parametrize(
     ("height", "width", "channels", "size", "stride"),
     [(6, 4, 128, 3, 1), (7, 5, 128, 3, 1), (16, 17, 32, 3, 1), (19, 16, 32, 3, 1)]
-    + [(5, 6, 3, 3, 1), (2, 2, 8, 3, 1), (1, 1, 8, 3, 1), (4, 6, 8, 3, 2), (5, 5, 8, 3, 2)]
+    + [(5, 6, 3, 3, 1), (2, 2, 8, 3, 1), (1, 1, 8, 3, 1), (4, 6, 8, 3, 2), (4, 6, 64, 3, 2), (5, 5, 8, 3, 2)]
     + [(8, 10, 3, 7, 2), (4, 4, 8, 1, 2), (3, 3, 8, 1, 1)],
 )
 def test_every_way_to_convolve_equals_the_direct_one(height, width, channels, size, stride, backend, rng):
