@@ -48,7 +48,7 @@ def digest(*parts: Any) -> str:
     """A short hash of arrays, bytes and JSON values."""
     hashed = hashlib.sha256()
     for part in parts:
-        if hasattr(part, "dtype"):
+        if hasattr(part, "tobytes"):
             hashed.update(np.asarray(part).ravel().view(np.uint8))
         else:
             hashed.update(part if isinstance(part, bytes) else json.dumps(part, sort_keys=True, default=str).encode())
