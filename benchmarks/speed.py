@@ -81,20 +81,22 @@ def _ask(process: Any, title: str) -> Any:
     return json.loads(process.stdout.readline())
 
 
-def race(processes: dict[str, subprocess.Popen], rounds: int) -> dict[str, Any]:
+def race(processes: dict[str, subprocess.Popen]) -> dict[str, Any]:
     """Each call's median round. The contenders take turns, so that a machine's slow spells fall on all of them."""
     results: dict[str, Any] = {name: {} for name in processes}
     for title in ("step", "train", "verified"):
-        turns = [{name: _ask(process, title) for name, process in processes.items()} for _ in range(rounds)]
+        turns, began = list[Any](), time.perf_counter()
+        while len(turns) < 3 or (len(turns) < 15 and time.perf_counter() - began < 75):
+            turns.append({name: _ask(process, title) for name, process in processes.items()})
         for name, calls in turns[0].items():
             results[name][title] = {call: statistics.median_low(turn[name][call] for turn in turns) for call in calls}
     return {name: results[name] | {"memory": _ask(process, "memory")} for name, process in processes.items()}
 
 
-def starts(rounds: int) -> list[list[str]]:
+def starts() -> list[list[str]]:
     """The whole demo command, with an empty compilation cache and then a full one."""
     with tempfile.TemporaryDirectory() as cache:
-        return [[f"Demo, {name}", commands.run([], {"NTJAX_CACHE": cache})] for name in ("cold", *["warm"] * rounds)]
+        return [[f"Demo, {name}", commands.run([], {"NTJAX_CACHE": cache})] for name in ("cold", *["warm"] * 5)]
 
 
 def tables(results: dict[str, Any]) -> Iterator[list[list[str]]]:
@@ -126,7 +128,6 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=32, help="on a GPU, use 1024 at 32 px and 64 at 224 px")
     parser.add_argument("--count", type=int, default=128, help="images to attack and verify; a small set is repeated")
     parser.add_argument("--steps", type=int, default=10, help="in each timed call, to spread its fixed costs")
-    parser.add_argument("--rounds", type=int, default=5, help="timings of each call")
     parser.add_argument("--peers", nargs="*", default=CONTENDERS[1:], choices=CONTENDERS[1:])
     parser.add_argument("--compile", action="store_true", help="torch.compile the tuned peer, as is the rule on a GPU")
     parser.add_argument("--skip", nargs="*", default=(), choices=("train", "starts"))
@@ -136,9 +137,9 @@ def main() -> None:
         contend(arguments)
         return
     with warmed(["ntjax", *arguments.peers], sys.argv[1:]) as processes:
-        print(*map(table, tables(race(processes, arguments.rounds))), sep="\n\n")
+        print(*map(table, tables(race(processes))), sep="\n\n")
     if "starts" not in arguments.skip:
-        print("\n" + table(starts(arguments.rounds)))
+        print("\n" + table(starts()))
 
 
 if __name__ == "__main__":
