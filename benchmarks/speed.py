@@ -46,6 +46,7 @@ def contend(arguments: argparse.Namespace) -> None:
     batch = data.read([i % len(data) for i in range(arguments.count)])
     side = importlib.import_module("benchmarks.ours" if arguments.only == "ntjax" else "benchmarks.peers")
     jobs = side.jobs(batch.images, batch.labels, arguments)
+    jobs = {title: calls for title, calls in jobs.items() if title not in arguments.skip}
     for calls in jobs.values():
         for call in calls.values():
             call()
@@ -130,7 +131,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10, help="in each timed call, to spread its fixed costs")
     parser.add_argument("--peers", nargs="*", default=CONTENDERS[1:], choices=CONTENDERS[1:])
     parser.add_argument("--compile", action="store_true", help="torch.compile the tuned peer, as is the rule on a GPU")
-    parser.add_argument("--skip", nargs="*", default=(), choices=("train", "starts"))
+    parser.add_argument("--skip", nargs="*", default=(), choices=("step", "train", "verified", "starts"))
     parser.add_argument("--only", choices=CONTENDERS, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.only:

@@ -20,7 +20,7 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_ARENA_MAX, 1)  # Only the main heap keeps blocks over 64 MiB. This binds new threads alone.
         libc.mallopt(_M_TOP_PAD, 2**26)  # The size of a thread's heap, which is then never unmapped.
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def prepare() -> None:
