@@ -49,7 +49,7 @@ def digest(*parts: Any) -> str:
     hashed = hashlib.sha256()
     for part in parts:
         if hasattr(part, "tobytes"):
-            hashed.update(np.asarray(part).ravel().view(np.uint8))
+            hashed.update(np.asarray(part).ravel().view(np.uint8).data)
         else:
             hashed.update(part if isinstance(part, bytes) else json.dumps(part, sort_keys=True, default=str).encode())
     return hashed.hexdigest()[:16]

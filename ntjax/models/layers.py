@@ -12,7 +12,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from ntjax.models import convolutions
+from ntjax.models import convolutions, tuning
 from ntjax.models.products import matmul
 
 EPSILON = 1e-5
@@ -120,7 +120,7 @@ class Conv(Layer):
     def __call__(self, x: jax.Array) -> jax.Array:
         way = convolutions.direct(self.size, self.stride)
         if self.backend:
-            way = convolutions.fastest(x.shape, self.features, self.size, self.stride, self.backend)
+            way = tuning.fastest(x.shape, self.features, self.size, self.stride, self.backend)
         norm = Norm(name=self.norm, train=self.train) if self.norm else None
         fold = norm is not None and not self.train
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ntjax.classifier import Apply
-from ntjax.models import convolutions, layers
+from ntjax.models import layers, tuning
 
 # Operators take their inputs in order, and their attributes by name. Shapes are computed with NumPy, as constants.
 
@@ -45,7 +45,7 @@ def _conv(x: Any, kernel: Any, bias: Any = None, group: int = 1, dilations: Any 
     usual = padding == ((size // 2,) * 2,) * 2 and kernel.shape[2:] in ((1, 1), (3, 3)) and strides in ((1, 1), (2, 2))
     if usual and group == 1 and tuple(dilations) == (1, 1):
         shape = (len(x), *x.shape[2:], x.shape[1])
-        way = convolutions.fastest(shape, features, size, strides[0], jax.default_backend())
+        way = tuning.fastest(shape, features, size, strides[0], jax.default_backend())
         x = _channels_last(lambda x: way.run(x, way.lay_out(kernel.transpose(2, 3, 1, 0))), x)
     else:
         x = jax.lax.conv_general_dilated(x, kernel, strides, padding, None, dilations, feature_group_count=group)

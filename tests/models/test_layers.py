@@ -7,7 +7,7 @@ import pytest
 
 import ntjax
 from ntjax.attacks import margin_loss
-from ntjax.models import convolutions, layers
+from ntjax.models import convolutions, layers, tuning
 from ntjax.models.products import matmul
 from tests import toys
 
@@ -35,7 +35,7 @@ def test_every_way_to_convolve_equals_the_direct_one(height, width, channels, si
     x, kernel = (
         rng.normal(size=s).astype("f") for s in ((2, height, width, channels), (size, size, channels, features))
     )
-    way = convolutions.fastest(x.shape, features, size, stride, backend)
+    way = tuning.fastest(x.shape, features, size, stride, backend)
     assert_same_with_derivatives(
         lambda x, k: way.run(x, way.lay_out(k)), convolutions.direct(size, stride).run, x, kernel
     )
