@@ -97,9 +97,8 @@ class Architecture:
         """Freeze the network: fold its batch norm and lay out its kernels, for `backend` or for none."""
         backend = jax.default_backend() if backend == "auto" else backend
         weights = _freeze(self, backend, variables)
-        if (
-            precision == "auto" and _CPU_HAS_BFLOAT16 and ARCHITECTURES[self.name].width >= 64
-        ):  # Narrow ones gain little.
+        wide = ARCHITECTURES[self.name].width >= 64  # Narrow networks gain little from bfloat16 on a CPU.
+        if precision == "auto" and _CPU_HAS_BFLOAT16 and wide:
             precision = "bfloat16"
         fast = None if compute_dtype(precision) == jnp.float32 else _round(backend, weights)
         return Classifier(_Frozen(self, backend), weights, True, _Frozen(self, backend, stage=1), fast)
