@@ -22,9 +22,11 @@ from ntjax.attacks.bim import BIM, State, select, to_pixels, usable
 from ntjax.attacks.goals import Goal
 from ntjax.attacks.losses import logit_scale, soft_margin
 from ntjax.attacks.objectives import loss_gradient
+from ntjax.attacks.transforms import Transforms
 from ntjax.models.classifier import Classifier
 
 _RIVALS = 9  # The classes that paths head for: the runners-up on the clean image.
+_LEAST_VIEWED_SIDE = 128
 _PER_MODEL = (-1, 1, 1, 1)  # The shape in which one number for each model multiplies their gradients.
 
 
@@ -79,6 +81,11 @@ def _early_directions(model: Classifier, image: jax.Array, clean: jax.Array, key
     (random,) = pull_back(jnp.broadcast_to(jax.random.normal(key, activations.shape[-1:]), activations.shape))
     away = pull_back(activations - early(clean[None]))[0] if model.features else jnp.zeros_like(image)
     return jax.vmap(usable)(jnp.stack([random, away]))[0]
+
+
+def _view(side: int) -> Transforms:
+    """A random shrink and a blur, of 7 px at 224. Without them, a photograph's gradient fools only the local model."""
+    return Transforms(1.0, 2 * (side // 64) + 1) if side >= _LEAST_VIEWED_SIDE else Transforms(0.0, 0)
 
 
 class Guided(struct.PyTreeNode):
@@ -192,11 +199,21 @@ class Guided(struct.PyTreeNode):
         signs = self.goal.signs
         return signs * means, signs * jnp.maximum(slopes, self.prior.slope / 4), signs[:, None] * by_delta
 
-    def _linearise(self, state: GuidedState) -> _Linearisation:
-        image, key = self.bim.lookahead(state.bim, state.path.iterate / 255)
+    def _directions(self, state: GuidedState) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The local margins' gradients and the two `_early_directions`, all through the same `_view`."""
         classes = jnp.stack([state.label, state.path.target])
-        gradients = jnp.stack([loss_gradient(model, _margin_towards, image, classes)[0] for model in self.local])
-        random, away = _early_directions(self.local[0], image, state.bim.clean, key)
+
+        def directions(image_and_clean: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            image, clean = image_and_clean
+            gradients = [loss_gradient(model, _margin_towards, image, classes)[0] for model in self.local]
+            return jnp.stack([*gradients, *_early_directions(self.local[0], image, clean, key)]), jnp.zeros(())
+
+        image, key = self.bim.lookahead(state.bim, state.path.iterate / 255)
+        vectors, _ = _view(min(image.shape[:2]))(directions)(jnp.stack([image, state.bim.clean]), key)
+        return vectors[:-2], vectors[-2], vectors[-1]
+
+    def _linearise(self, state: GuidedState) -> _Linearisation:
+        gradients, random, away = self._directions(state)
         away = away / jnp.maximum(jnp.abs(away).mean(), 1e-30) * jnp.abs(gradients).mean()
         gradients = (gradients + self.departure * away) / jnp.hypot(1, self.departure * away.any())
         random *= self.exploration / jnp.maximum(self.bim.eps * jnp.sum(random * self.bim.norm.steepest(random)), 1e-30)

@@ -1,4 +1,7 @@
-"""Input diversity and translation smoothing: each takes a direction and returns a direction."""
+"""Input diversity and translation smoothing: each takes a direction and returns a direction.
+
+An image or a vector may be a stack of them, which are all treated alike.
+"""
 
 import dataclasses
 
@@ -37,7 +40,7 @@ def diverse(direction: Direction, probability: float = 0.5, smallest: float = 0.
     """DI-FGSM (Xie et al., 2019): with some probability, take the gradient through a random shrink and pad."""
 
     def through_view(image: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        (rows, columns), key = _views(key, image.shape[:2], probability, smallest)
+        (rows, columns), key = _views(key, image.shape[-3:-1], probability, smallest)
         vector, seen = direction(_resample(image, rows, columns), key)
         return _resample(vector, rows.T, columns.T), seen
 
@@ -55,7 +58,7 @@ def smoothed(direction: Direction, size: int = 15) -> Direction:
 
     def blurred(image: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
         vector, seen = direction(image, key)
-        return _resample(vector, *map(blur, image.shape[:2])), seen
+        return _resample(vector, *map(blur, image.shape[-3:-1])), seen
 
     return blurred
 
