@@ -71,6 +71,21 @@ def test_guided_search_solves_every_image_where_success_is_known_to_be_in_reach(
     assert result.joint.all()
 
 
+@pytest.mark.parametrize(("side", "is_fooled"), [(120, False), (128, True)])
+def test_on_photographs_guided_search_looks_past_the_fine_grain_that_only_the_assist_model_reads(side, is_fooled):
+    """Both models read the brightness. The assist model reads a chequerboard too, which rules its plain gradient."""
+    board = np.indices((side, side, 1)).sum(0) % 2 * 2 - 1
+
+    def reading(pattern):
+        return lambda x: ((x - 128 / 255) * pattern).mean((1, 2, 3))[:, None] * np.array([0, 50]) + np.array([0.9, 0])
+
+    models = {"attacked": reading(1), "protected": reading(0), "assist": reading(1 + 10 * board)}
+    models = {role: ntjax.from_function(model, input="unit") for role, model in models.items()}
+    images = np.uint8(np.random.default_rng(0).integers(120, 137, (4, side, side, 3)))
+    result = ntjax.attack(images, np.zeros(4, int), **models, queries=1, controls=False)
+    assert result.eligible.all() and (result.joint == is_fooled).all()
+
+
 def test_guided_search_takes_several_models_on_each_side():
     result = attack(attacked=[A, toys.network(3)], protected=[P, toys.network(4)], eps=64 / 255)
     assert result.joint.sum() >= 0.6 * result.eligible.sum() > 3
@@ -96,6 +111,19 @@ def test_a_zoo_assist_model_is_fitted_in_its_own_weights_whatever_the_devices_la
         np.testing.assert_allclose(fitted(), on_cpu, atol=0.02)
     errors = [(logits - answers).std(1).mean() for logits in (on_cpu, toys.predict(demo.resnet, pixels))]
     assert errors[0] < 0.8 * errors[1]
+
+
+@pytest.mark.parametrize("hardware", [device.Device("cpu", 2**32, has_bfloat16=True), device.H100])
+def test_a_stand_in_learns_in_bfloat16_along_the_float32_gradient(demo, hardware):
+    def gradient(precision):
+        model, _ = distillation._trainable(ntjax.load_model("resnet14_narrow", "demo", precision=precision))
+        by_weights = jax.jit(jax.grad(lambda weights: model.with_weights(weights)(demo.images[:16] / 255).std()))
+        return jax.tree.leaves(by_weights(model.weights)["params"])
+
+    with device.pretending(hardware):
+        pairs = list(zip(gradient("bfloat16"), gradient("float32"), strict=True))
+    assert all(rounded.dtype == np.float32 for rounded, _ in pairs)
+    assert 0 < max(np.linalg.norm(rounded - exact) / np.linalg.norm(exact) for rounded, exact in pairs) < 0.2
 
 
 def test_stored_set_up_answers_are_not_asked_for_again(tmp_path):

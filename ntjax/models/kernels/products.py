@@ -28,15 +28,16 @@ def _batched(operands: Any, batch_axes: Any, *, axis: int) -> tuple[jax.Array, i
     return jax.vmap(functools.partial(_multiply, axis=axis), tuple(batch_axes))(*operands), 0
 
 
+def _by_matrix(cotangent: jax.Array, x: jax.Array, _: Any, *, axis: int) -> jax.Array:
+    product = _rounded.bind(_rows(x).T, _rows(cotangent).astype(jnp.bfloat16), axis=0)
+    return jnp.moveaxis(product, 0, axis).astype(jnp.bfloat16)
+
+
 _rounded.def_impl(_multiply)
 _rounded.def_abstract_eval(lambda x, matrix, axis: x.update(shape=(*x.shape[:-1], matrix.shape[1 - axis])))
 mlir.register_lowering(_rounded, mlir.lower_fun(_multiply, multiple_results=False))
 batching.primitive_batchers[_rounded] = _batched
-ad.defbilinear(
-    _rounded,
-    lambda cotangent, _, matrix, axis: _rounded.bind(cotangent, matrix, axis=1 - axis),
-    lambda cotangent, x, _, axis: jnp.moveaxis(_rows(x).T @ _rows(cotangent), 0, axis).astype(jnp.bfloat16),
-)
+ad.defbilinear(_rounded, lambda cotangent, _, matrix, axis: _rounded.bind(cotangent, matrix, axis=1 - axis), _by_matrix)
 
 
 def matmul(x: jax.Array, matrix: jax.Array, axis: int = 0) -> jax.Array:

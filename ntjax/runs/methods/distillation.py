@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
+from optax.contrib import MuonDimensionNumbers, muon
 
 from ntjax import device
 from ntjax.attacks import cross_entropy
@@ -20,8 +21,25 @@ from ntjax.runs.setup import Answered, Setup, join
 from ntjax.training import loop
 
 EPOCHS = 2, 1, 1, 4  # In each round. Only the last round's stand-ins attack, and the others only propose queries.
-BATCH_SIZE, LEARNING_RATE = 128, 4e-3
-_ADAM = optax.adam(loop.UNIT_RATE, b2=0.99)
+BATCH_SIZE = 256
+RATE_ON_SCORES, RATE_ON_LABELS = 2e-2, 5e-3  # At that batch size. A noisier gradient takes a lower rate.
+
+
+def _as_matrices(params: Any) -> Any:
+    """How Muon is to read each kernel, whose outputs are on its last axis. Vectors get None, and so go to Adam."""
+    return jax.tree.map(lambda w: MuonDimensionNumbers(tuple(range(w.ndim - 1)), -1) if w.ndim > 1 else None, params)
+
+
+# What limits a stand-in is how closely it fits the answers that it has, and Muon fits them closer than Adam does.
+_MUON = muon(
+    loop.UNIT_RATE,
+    ns_steps=3,
+    preconditioning="aol",
+    beta=0.9,
+    adam_b2=0.99,
+    muon_weight_dimension_numbers=_as_matrices,
+    consistent_rms=1.0,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +47,12 @@ class _Unfrozen:
     """A zoo network as a function of its own variables. Batch norm keeps its stored statistics."""
 
     architecture: Architecture
-    backend: str
-    dtype: Any
+    precision: str
+    device: device.Device  # Freezing reads it, so each device needs its own compiled step.
 
     def __call__(self, variables: Variables, inputs: jax.Array) -> Any:
         fixed = jax.lax.stop_gradient(variables) | {"params": variables["params"]}
-        return self.architecture.network(self.backend).apply(fixed, inputs.astype(self.dtype))
+        return self.architecture.classifier(fixed, self.precision).fast().from_inputs(inputs)
 
 
 class _Trainable(NamedTuple):
@@ -50,9 +68,8 @@ def _trainable(assist: Classifier) -> _Trainable:
     if not assist.traits.read_again:
         return _Trainable(assist, assist.with_weights)
     (architecture, variables), precision = assist.traits.read_again(), assist.traits.precision
-    unfrozen = _Unfrozen(architecture, device.current().platform, device.current().compute_dtype(precision))
     return _Trainable(
-        Classifier(unfrozen, variables, assist.preprocessing),
+        Classifier(_Unfrozen(architecture, precision, device.current()), variables, assist.preprocessing),
         lambda variables: architecture.classifier(variables, precision).with_preprocessing(assist.preprocessing),
     )
 
@@ -70,7 +87,7 @@ class _Imitation:
         if wanted.ndim == 1:
             return jax.vmap(cross_entropy)(logits, wanted).mean(), {}
         error = logits - wanted
-        return optax.huber_loss(error - error.mean(1, keepdims=True)).mean(), {}
+        return optax.huber_loss(error - error.mean(1, keepdims=True), delta=4.0).mean(), {}
 
 
 def _fit(model: Classifier, setup: Setup, known: Answered, oracle: int, epochs: int) -> Classifier:
@@ -81,9 +98,10 @@ def _fit(model: Classifier, setup: Setup, known: Answered, oracle: int, epochs: 
     params = jax.tree.map(np.divide, weights, units)
     batch_size = min(max(setup.queries // 48, 16), BATCH_SIZE)  # Few queries still make enough steps.
     steps = max(epochs * len(pixels) // batch_size, 1)
+    rate = (RATE_ON_LABELS if answers.ndim == 1 else RATE_ON_SCORES) * (batch_size / BATCH_SIZE) ** 0.5
     loss = _Imitation(model.with_weights(None))
     table = np.resize(answers, (setup.queries, *answers.shape[1:]))  # Of one size, so that the rounds share their code.
-    state = loop.create_state(loss, {"params": params}, _ADAM, LEARNING_RATE, steps, (units, table))
+    state = loop.create_state(loss, {"params": params}, _MUON, rate, steps, (units, table))
     data = from_arrays(pixels, np.arange(len(pixels)))
     state = loop.fit(state, [data], batch_size, setup.seed, f"Fitting {name}", setup.subfolder(name))
     return model.with_weights(jax.device_put(jax.tree.map(np.multiply, state.params, units)))
