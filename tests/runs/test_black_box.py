@@ -95,6 +95,11 @@ def test_distilled_stand_ins_raise_the_first_tries_success():
     assert attack(queries=1, setup_queries=3000).joint.sum() >= attack(queries=1).joint.sum() + 4
 
 
+def test_a_stand_in_is_the_mean_of_its_fits():
+    wanted = (toys.predict(A, IMAGES) + toys.predict(P, IMAGES)) / 2
+    np.testing.assert_allclose(toys.predict(distillation._averaged([A, P]), IMAGES), wanted, atol=1e-5)
+
+
 def test_a_zoo_assist_model_is_fitted_in_its_own_weights_whatever_the_devices_layout(demo):
     """A fit to the same answers gives the same network, be it frozen for a CPU or for a GPU."""
     pixels, answers = demo.images[:16], toys.predict(demo.vgg, demo.images[:16])

@@ -1,5 +1,6 @@
 """Stand-ins: copies of the assist model, each fitted to one remote model's answers."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
@@ -15,12 +16,13 @@ from ntjax.attacks import cross_entropy
 from ntjax.data import from_arrays
 from ntjax.engine.search import Search
 from ntjax.errors import require
-from ntjax.models.classifier import Classifier
+from ntjax.models.classifier import Apply, Classifier
 from ntjax.models.zoo import Architecture, Variables
 from ntjax.runs.setup import Answered, Setup, join
 from ntjax.training import loop
 
-EPOCHS = 2, 1, 1, 4  # In each round. Only the last round's stand-ins attack, and the others only propose queries.
+EPOCHS = 2, 1, 1, 4  # In each round.
+_AVERAGED = 2  # The last rounds, whose fits make up a stand-in.
 BATCH_SIZE = 256
 RATE_ON_SCORES, RATE_ON_LABELS = 2e-2, 5e-3  # At that batch size. A noisier gradient takes a lower rate.
 
@@ -107,17 +109,36 @@ def _fit(model: Classifier, setup: Setup, known: Answered, oracle: int, epochs: 
     return model.with_weights(jax.device_put(jax.tree.map(np.multiply, state.params, units)))
 
 
+@dataclasses.dataclass(frozen=True)
+class _Mean:
+    """A function's mean over several sets of weights."""
+
+    apply: Apply
+
+    def __call__(self, weights: Sequence[Any], inputs: jax.Array) -> Any:
+        return sum(self.apply(each, inputs) for each in weights) / len(weights)
+
+
+def _averaged(fits: Sequence[Classifier]) -> Classifier:
+    """An attack on one fit finds that fit's own errors. Those of another round are elsewhere."""
+    model = fits[-1].fast().with_weights(tuple(fit.fast().weights for fit in fits))
+    assert model.apply
+    return model.replace(apply=_Mean(model.apply), features=model.features and _Mean(model.features))
+
+
 def stand_ins(
     assist: Classifier, setup: Setup, proposing: Callable[[Sequence[Classifier]], Search]
 ) -> Sequence[Classifier]:
     """One for each oracle, fitted in rounds. Each round queries what the last round's stand-ins, if any, propose."""
     start, to_attack = _trainable(assist)
-    trained, models = [start] * len(setup.oracles), list[Classifier]()
+    trained = [start] * len(setup.oracles)
+    fits = [collections.deque[Classifier](maxlen=_AVERAGED) for _ in setup.oracles]
     rounds: list[Answered] = []
     edges = np.unique(np.linspace(0, setup.queries, len(EPOCHS) + 1).astype(int))
     for (first, stop), epochs in zip(itertools.pairwise(edges), EPOCHS, strict=False):
-        rounds.append(setup.ask(first, stop, proposing(models)))
+        rounds.append(setup.ask(first, stop, proposing([own[-1] for own in fits if own])))
         known = join(rounds)
         trained = [_fit(model, setup, known, oracle, epochs) for oracle, model in enumerate(trained)]
-        models = [to_attack(model.weights) for model in trained]
-    return models
+        for own, model in zip(fits, trained, strict=True):
+            own.append(to_attack(model.weights))
+    return [_averaged(own) for own in fits]
