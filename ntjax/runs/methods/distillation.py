@@ -32,7 +32,7 @@ def _as_matrices(params: Any) -> Any:
     return jax.tree.map(lambda w: MuonDimensionNumbers(tuple(range(w.ndim - 1)), -1) if w.ndim > 1 else None, params)
 
 
-# What limits a stand-in is how closely it fits the answers that it has, and Muon fits them closer than Adam does.
+# In a few epochs, Muon fits the answers more closely than Adam does.
 _MUON = muon(
     loop.UNIT_RATE,
     ns_steps=3,
