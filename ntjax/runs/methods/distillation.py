@@ -1,6 +1,5 @@
 """Stand-ins: copies of the assist model, each fitted to one remote model's answers."""
 
-import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
@@ -22,7 +21,6 @@ from ntjax.runs.setup import Answered, Setup, join
 from ntjax.training import loop
 
 EPOCHS = 2, 1, 1, 4  # In each round.
-_AVERAGED = 2  # The last rounds, whose fits make up a stand-in.
 BATCH_SIZE = 256
 RATE_ON_SCORES, RATE_ON_LABELS = 2e-2, 5e-3  # At that batch size. A noisier gradient takes a lower rate.
 
@@ -129,16 +127,14 @@ def _averaged(fits: Sequence[Classifier]) -> Classifier:
 def stand_ins(
     assist: Classifier, setup: Setup, proposing: Callable[[Sequence[Classifier]], Search]
 ) -> Sequence[Classifier]:
-    """One for each oracle, fitted in rounds. Each round queries what the last round's stand-ins, if any, propose."""
+    """One for each oracle: the mean of its last two rounds' fits. Each round queries what the last one's propose."""
     start, to_attack = _trainable(assist)
-    trained = [start] * len(setup.oracles)
-    fits = [collections.deque[Classifier](maxlen=_AVERAGED) for _ in setup.oracles]
+    trained, previous, models = [start] * len(setup.oracles), list[Classifier](), list[Classifier]()
     rounds: list[Answered] = []
     edges = np.unique(np.linspace(0, setup.queries, len(EPOCHS) + 1).astype(int))
     for (first, stop), epochs in zip(itertools.pairwise(edges), EPOCHS, strict=False):
-        rounds.append(setup.ask(first, stop, proposing([own[-1] for own in fits if own])))
+        rounds.append(setup.ask(first, stop, proposing(models)))
         known = join(rounds)
         trained = [_fit(model, setup, known, oracle, epochs) for oracle, model in enumerate(trained)]
-        for own, model in zip(fits, trained, strict=True):
-            own.append(to_attack(model.weights))
-    return [_averaged(own) for own in fits]
+        previous, models = models, [to_attack(model.weights) for model in trained]
+    return [_averaged(fits) for fits in zip(previous, models, strict=True)] if previous else models
